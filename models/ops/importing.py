@@ -26,9 +26,10 @@ _HELPER_HASHES: dict[Path, dict[Path, str]] = {}
 
 
 def changed_files(stored: dict[str, str], current: dict[str, str]) -> list[str]:
-    """List the files in `stored` that have changed. Both arguments map file names to hashes.
+    """Return a line such as "ops.py (was #1a2b3c4d)" for each file that has been edited.
 
-    A file is unchanged if its hash appears anywhere in `current`, so it may be moved or renamed.
+    `stored` and `current` map file names to their earlier and present hashes. A file counts as
+    unchanged if its earlier hash is anywhere in `current`, so renaming a file is not an edit.
     """
     return [
         f"{name} (was #{sha256[:8]})"
@@ -75,7 +76,10 @@ def _hash(path: Path) -> str:
 
 
 def _hash_user_modules(module_names: set[str]) -> dict[Path, str]:
-    """Return the file hash of each named module, except those of Python, hvdarts or a library."""
+    """Return the SHA-256 of each named module's source file, by path.
+
+    Modules of the standard library, of installed packages and of hvdarts are left out.
+    """
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     library_folders = [Path(folder).resolve() for folder in libraries]
     modules = (sys.modules[name] for name in module_names if name.partition(".")[0] != "hvdarts")
@@ -90,10 +94,11 @@ def _hash_user_modules(module_names: set[str]) -> dict[Path, str]:
 
 @contextmanager
 def _importing_from(folder: Path, hashes: dict[Path, str]) -> Iterator[None]:
-    """Make imports in the block behave as in a script that lies in `folder`.
+    """Put `folder` first on `sys.path` for the duration of a `with` block.
 
-    The hashes of the user's files that the block imports are added to `hashes`. Afterwards the
-    folder's modules are unloaded, so that two folders can each have their own `utils.py`.
+    The SHA-256 of each user file that the block imports is added to `hashes`. Afterwards the
+    folder's modules are removed from `sys.modules`, so that two folders can each have their own
+    `utils.py`.
     """
     importlib.invalidate_caches()
     siblings = {module.name for module in pkgutil.iter_modules([str(folder)])}
@@ -128,9 +133,9 @@ def _read(path: str, flag: str) -> bytes:
 def import_file(path: str, flag: str, sha256: str = "") -> tuple[ModuleType, dict[str, str]]:
     """Import a user's Python file, and return (module, SHA-256 hashes by file name).
 
-    The hashes cover the file and any other files of the user's that it imports. The module is
-    cached until one of them changes. If `sha256` is given, the file must have that hash. `flag` is
-    the command-line option to name in errors.
+    The hashes cover this file and the user's other files that it imports. A later call imports the
+    file again only if any of these files has changed. If `sha256` is given, the file must have that
+    hash. `flag` is the command-line option to name in errors.
     """
     file = Path(path).resolve()
     sha256 = sha256 or hashlib.sha256(_read(path, flag)).hexdigest()

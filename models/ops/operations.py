@@ -1,8 +1,8 @@
 """The built-in operations of a cell's edges, with the state-dict keys of the published DARTS code.
 
-In that code, many operations start with a ReLU layer. Here the cell applies that ReLU instead, once
-for all edges with the same input. These operations set `after_relu`, and number their layers from 1
-so that the keys still match.
+In the DARTS code, many operations start with a ReLU layer. In hvdarts the cell applies that ReLU
+instead, once for all edges with the same input. Such operations have `after_relu=True`, and number
+their layers from 1 so that the keys still match.
 """
 
 from collections import OrderedDict
@@ -74,7 +74,8 @@ class Zero(nn.Module):
 class GaussianNoise(Zero):
     """The `noise` operation, which ignores its input's values and returns standard normal noise.
 
-    It samples from torch's global generator, in evaluation too, so the caller must seed that.
+    The noise comes from torch's global random generator, even in evaluation mode. For repeatable
+    results, seed that generator.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -99,12 +100,15 @@ class AveragePool(nn.Module):
 
 
 def pointwise_bn(inputs: int, outputs: int, affine: bool = True) -> list[nn.Module]:
-    """Return the two layers of a 1×1 convolution followed by BatchNorm."""
+    """Return a list of two layers: a 1×1 convolution and a BatchNorm."""
     return [Pointwise(inputs, outputs), nn.BatchNorm2d(outputs, affine=affine)]
 
 
 def _separable(form: "SeparableForm", channels: int, stride: int, affine: bool) -> nn.Module:
-    """Build a separable convolution: one or two rounds of depthwise, 1×1 and BatchNorm layers."""
+    """Build a separable convolution: depthwise convolution, 1×1 convolution and BatchNorm.
+
+    `form` gives the kernel size, the dilation, and whether these layers are stacked once or twice.
+    """
     layers: list[nn.Module] = []
     for layer_stride in (stride, 1)[: form.repeats]:
         depthwise = Depthwise(channels, form.size, layer_stride, form.dilation)
@@ -169,7 +173,10 @@ def full_convolution(size: int, inputs: int, outputs: int, stride: int, affine: 
 
 @dataclass(frozen=True)
 class SeparableForm:
-    """Marks an operation as a depthwise-separable convolution, and gives its geometry."""
+    """Marks an operation as a depthwise-separable convolution.
+
+    The fields give its kernel size, its dilation, and how many times its layers are stacked.
+    """
 
     size: int
     dilation: int
@@ -212,10 +219,10 @@ class UserDefinedForm:
 
 @dataclass(frozen=True)
 class Operation:
-    """An operation for a cell's edge: a function that builds its module, and facts about it.
+    """A type of operation for a cell's edge, such as sep_conv_3x3. `build` creates its module.
 
-    The facts let a cell save work, for example by sharing one ReLU between edges. Their defaults
-    turn all such optimisations off.
+    The other fields are hints that let a cell save work, for example by sharing one ReLU between
+    edges. By default all such optimisations are off.
     """
 
     build: Builder
@@ -237,7 +244,7 @@ class Operation:
 
     @property
     def is_pool(self) -> bool:
-        """Whether the operation is a built-in pooling, or a user-defined replacement for one."""
+        """Whether this is a built-in pooling operation, or a user's redefinition of such a pool."""
         return isinstance(self.form, PoolForm) or self.form == UserDefinedForm(pool=True)
 
     @property
@@ -246,19 +253,20 @@ class Operation:
         return isinstance(self.form, NoiseForm | UserDefinedForm)
 
     def is_identity(self, module: nn.Module) -> bool:
-        """Return whether `module`, built from this operation, is an identity.
+        """Return whether `module`, built from this operation, passes its input on unchanged.
 
-        Drop-path is not applied to identities. A user-defined module counts as one if its class is
-        named `Identity`, as in the DARTS code.
+        Drop-path skips such modules. A user-defined module is judged by its class name, which must
+        be `Identity`, as in the DARTS code.
         """
         if isinstance(self.form, UserDefinedForm):
             return type(module).__name__ == "Identity"
         return self.form == IdentityForm()
 
     def for_edge(self, stride: int, pool_bn: bool) -> "Operation":
-        """Return the variant of this operation for an edge with this stride.
+        """Return the `Operation` to build on an edge with the given stride. Usually it is `self`.
 
-        With `pool_bn`, a pooling operation is followed by BatchNorm.
+        At stride 2, a skip connection becomes a `FactorizedReduce`. With `pool_bn`, a pooling
+        operation gets a BatchNorm after it.
         """
         if self.strided and stride == 2:
             return self.strided

@@ -40,20 +40,26 @@ class OperationsFile:
 
     @property
     def code(self) -> dict[str, str]:
-        """The hashes of the --operations file and of the user's files that it imports, by name."""
+        """Map the name of the --operations file, and of each user file it imports, to its hash."""
         return {self.name: self.sha256} | dict(self.modules)
 
     def changes_since(self, stored: "OperationsFile") -> list[str]:
-        """List the user's Python files whose content has changed since `stored` was saved."""
+        """List the user's Python files whose hashes differ from those in `stored`.
+
+        `stored` is an earlier description of the --operations file, such as a checkpoint holds.
+        """
         return changed_files(stored.code, self.code)
 
     def used_by(self, cells: Cells | None) -> Self | None:
-        """Return a copy with only the operations that `cells` use, or None if they use none."""
+        """Return a copy that lists only the user-defined operations used by the genotype `cells`.
+
+        Return None if the genotype uses none of them.
+        """
         names = tuple(name for name in self.names if cells and name in cells.operations)
         return replace(self, names=names) if names else None
 
     def plan_lines(self) -> list[str]:
-        """Return lines about this --operations file for the summary printed before a run."""
+        """Return lines to print before a run, which name the user's operations and their file."""
         lines = [f"Operations: {', '.join(self.names)}, from {self.name} (#{self.sha256[:8]})"]
         replaced = [name for name in self.names if name in OPERATIONS]
         if replaced:
@@ -64,9 +70,9 @@ class OperationsFile:
         return lines
 
     def missing_error(self, user: object) -> ModelError:
-        """Return the error to raise when this file is needed but --operations was not given.
+        """Return a ModelError that tells the user to pass this Python file as --operations.
 
-        `user` names what needs the file, such as a checkpoint's path.
+        `user` names the thing that needs the file's operations, such as a checkpoint's path.
         """
         return ModelError(
             f"{user} uses operations from {self.name} ({', '.join(self.names)}), and only a file "
@@ -75,7 +81,11 @@ class OperationsFile:
 
 
 def _ops(path: str, module: ModuleType) -> dict[str, Any]:
-    """Return the module's OPS dictionary, or raise a ModelError if it is missing or malformed."""
+    """Return the `OPS` dict of a user's imported --operations file.
+
+    `OPS` maps each operation's name to a function that builds it. Raise a ModelError if it is
+    missing or malformed.
+    """
     ops = getattr(module, "OPS", None)
     if not (isinstance(ops, dict) and ops):
         raise ModelError(f"--operations {path} lists no operations. Add a line such as {EXAMPLE}")
@@ -103,9 +113,9 @@ def read_operations(path: str | Path | None) -> OperationsFile | None:
 
 
 def all_operations(file: OperationsFile | None) -> dict[str, Operation]:
-    """Return the built-in operations and those in the user's `file`, by name.
+    """Return a dict from name to operation, with the built-in ones and those defined in `file`.
 
-    A user-defined operation replaces a built-in one of the same name.
+    A user-defined operation replaces a built-in operation of the same name.
     """
     if file is None:
         return dict(OPERATIONS)

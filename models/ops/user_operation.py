@@ -21,7 +21,10 @@ from hvdarts.models.ops.operations import OPERATIONS, Operation, UserDefinedForm
 
 
 def describe_error(error: BaseException, file: Path) -> str:
-    """Describe an exception in one line, with the last line number in `file` on its traceback."""
+    """Return an exception's type and message on one line, with the line of `file` that led to it.
+
+    The line number is left out if the traceback does not pass through `file`.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename) == file.resolve()]
     text = str(error).strip().partition("\n")[0].rstrip(".")
@@ -29,15 +32,19 @@ def describe_error(error: BaseException, file: Path) -> str:
 
 
 def _host_random_state() -> tuple[Any, ...]:
-    """Return the states of Python's and NumPy's global random generators, in a comparable form."""
+    """Return the current states of Python's and NumPy's global random generators.
+
+    Comparing two results with `==` shows whether either generator was used in between.
+    """
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
 
 
 class UserModuleMixin(nn.Module):
-    """A mixin for user-defined modules that converts memory layouts and validates their output.
+    """A mixin that wraps the `forward` of a user-defined operation, to make it safe in a cell.
 
-    It is mixed into the module's class, because a wrapper module would change the state-dict keys.
+    The operation gets a contiguous copy of its input. Its output is validated and converted to
+    channels_last. A wrapper module could do the same, but would change the state-dict keys.
     """
 
     _edge_of_cell: tuple[str, Path, int]  # The operation's name, its file and the stride.
@@ -57,8 +64,8 @@ class UserModuleMixin(nn.Module):
     def _checked_forward(self, x: Tensor) -> Tensor:
         """Run a user-defined operation's `forward`, check its behaviour, and return its output.
 
-        Raise a ModelError if the output has the wrong shape, dtype or device. Also raise one if the
-        operation uses Python's or NumPy's random generator, or replaces one of its buffers.
+        Raise a ModelError if the output has the wrong shape, dtype or device. Also raise it if the
+        operation uses Python's or NumPy's random generator, or assigns a new tensor to a buffer.
         """
         # This runs on the first real input of each size, so the operation need not support others.
         (name, file, stride), shape = self._edge_of_cell, list(x.shape)
@@ -111,7 +118,10 @@ class UserModuleMixin(nn.Module):
 
 
 def _with_mixin(user_class: type[nn.Module]) -> Any:
-    """Return a subclass of `UserModuleMixin` and `user_class`, named like `user_class`."""
+    """Return a new class that inherits from both `UserModuleMixin` and `user_class`.
+
+    The new class has the same `__name__` as `user_class`.
+    """
     return type(user_class.__name__, (UserModuleMixin, user_class), {"_user_class": user_class})
 
 
@@ -124,8 +134,8 @@ def _new_user_module(user_class: type[nn.Module]) -> nn.Module:
 def _prepare_tensors(module: nn.Module) -> None:
     """Turn a module's frozen parameters into buffers and make all its tensors contiguous, in place.
 
-    The optimizer assumes that every parameter is trainable and every tensor is dense. Lazy layers
-    are rejected.
+    hvdarts's optimizer needs both, because it assumes trainable parameters without gaps in memory.
+    Raise a TypeError if the module has a lazy layer, whose weights do not exist yet.
     """
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False)):
@@ -139,7 +149,11 @@ def _prepare_tensors(module: nn.Module) -> None:
 
 
 def wrap_user_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) -> Operation:
-    """Wrap the entry `OPS[name]` of a user's --operations file as an `Operation`."""
+    """Return an `Operation` for the user-defined operation `name`, so that cells can build it.
+
+    `make(channels, stride, affine)` is the user's function that creates the module. `file` is the
+    user's Python file, which error messages name.
+    """
 
     def build(channels: int, stride: int, affine: bool) -> nn.Module:
         try:
