@@ -19,7 +19,7 @@ class Genotype(NamedTuple):
 
 
 class Paper(NamedTuple):
-    """The paper that published a cell, with the ImageNet results that it reports."""
+    """The paper that published a genotype, and the ImageNet results reported in that paper."""
 
     authors: str
     year: int

@@ -1,4 +1,4 @@
-"""DARTS networks, their genotypes and their files.
+"""Defines the DARTS networks, parses genotypes, and reads checkpoint and export files.
 
 `load_network` and `ModelError` are the public Python API.
 """
@@ -16,7 +16,7 @@ __all__ = ["ModelError", "load_network"]
 def __getattr__(name: str) -> Any:
     """Import `load_network` on first use, so that importing this package does not import torch.
 
-    torch takes seconds to import, and the data loaders use `preprocessing.py` without it.
+    torch takes seconds to import. Code that needs only `models/preprocessing.py` avoids that wait.
     """
     if name != "load_network":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -34,10 +34,10 @@ def _from_torchvision(spec: NetworkSpec) -> nn.Module:
 
 
 class Baseline(Network):
-    """A torchvision or timm classifier, wrapped as a `Network`.
+    """A torchvision or timm classifier, wrapped as an hvdarts `Network`.
 
-    The wrapper shares the classifier's layers instead of nesting them, so its state-dict keys are
-    the same as in the original library.
+    The wrapper adopts the classifier's layers as its own children. Its state-dict keys therefore
+    get no prefix, and match those of torchvision or timm.
     """
 
     is_stochastic = True

@@ -1,4 +1,4 @@
-"""Builds a network from a `NetworkSpec`."""
+"""Builds a network from a `NetworkSpec`, the plain-data description of an architecture."""
 
 from pathlib import Path
 
@@ -33,8 +33,8 @@ def initial_network(
 def check_user_operations(spec: NetworkSpec) -> None:
     """Test a network's user-defined operations with one forward and backward pass.
 
-    Raise a ModelError if one fails, so that the user sees the fault before training starts. Do
-    nothing if the network has only built-in operations.
+    Raise a ModelError if an operation fails, so that the user sees the fault before training
+    starts. Do nothing if the network has only built-in operations.
     """
     if spec.operations is None:
         return
@@ -50,7 +50,7 @@ def check_user_operations(spec: NetworkSpec) -> None:
 
 
 def spec_with_every_operation() -> NetworkSpec:
-    """Return the spec of a small network that has every built-in operation at both strides.
+    """Return the spec of a small network that uses each built-in operation at strides 1 and 2.
 
     The `noise` operation is left out, because its output is random.
     """

@@ -1,4 +1,4 @@
-"""The DARTS and NAS-Bench-201 cells of a network with a fixed genotype."""
+"""The DARTS and NAS-Bench-201 cell modules, for networks whose genotype is already chosen."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,18 +63,18 @@ class Cell(nn.Module):
         self.outputs = len(wiring.concat) * channels
 
     def forward(self, older: Tensor, newer: Tensor, keep_mask: Tensor | None = None) -> Tensor:
-        """Compute the cell's output from the outputs of the two previous cells.
+        """Compute this cell's output from `older` and `newer`, the two previous cells' outputs.
 
         The caller must already have applied ReLU to both. `keep_mask` (edges × samples) holds the
-        drop-path factors.
+        drop-path factors by which the edges' outputs are multiplied.
         """
         states = self.compute_states([self.preprocess0(older), self.preprocess1(newer)], keep_mask)
         return concatenate([states[i] for i in self.concat])
 
     def compute_states(self, states: list[Tensor], keep_mask: Tensor | None) -> list[Tensor]:
-        """Append the output of each node to `states`, and return that list.
+        """Compute the cell's nodes in order, append their outputs to `states`, and return it.
 
-        `states` initially holds the cell's preprocessed inputs.
+        On entry, the list `states` holds the cell's preprocessed inputs.
         """
         cache: dict[tuple[str, int], Tensor] = {}
         for edges in self.nodes:
@@ -110,7 +110,7 @@ class Cell(nn.Module):
 
 
 class Nb201Cell(Cell):
-    """A NAS-Bench-201 cell, which reads one input and returns its last node."""
+    """A NAS-Bench-201 cell. It takes one input, and its output is the value of its last node."""
 
     def forward(self, x: Tensor, keep_mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
         return self.compute_states([x], keep_mask)[-1]

@@ -1,4 +1,4 @@
-"""Counts a network's parameters and mult-adds, and finds the width that fits a budget."""
+"""Counts a network's parameters and mult-adds, and fits its width to a mult-add budget."""
 
 import re
 from collections.abc import Callable
@@ -23,7 +23,10 @@ class NetworkCost:
 
 
 def measure_cost(network: Network) -> NetworkCost:
-    """Count a network's parameters, and its mult-adds by running one image through it."""
+    """Return a network's numbers of parameters and of mult-adds per image.
+
+    The mult-adds are counted by running one blank image through the network.
+    """
     spec, training = network.spec, network.training
     sizes = {name: parameter.numel() for name, parameter in network.named_parameters()}
     auxiliary = sum(size for name, size in sizes.items() if name.startswith("auxiliary_head."))
@@ -58,15 +61,16 @@ def parse_budget(text: str, flag: str = "--max-mult-adds") -> int:
 def _search_width(mult_adds: Callable[[int], int], limit: int, budget: str) -> int:
     """Return the largest even network width whose `mult_adds(width)` is at most `limit`.
 
-    This search is for networks with user-defined operations, whose cost follows no known formula.
-    It skips any width at which the network cannot be built.
+    Widths are tried by bisection, because the cost of user-defined operations follows no known
+    formula. Widths at which the network cannot be built are skipped. `budget` is the limit as the
+    user typed it, for the error message.
     """
     errors = []
 
     def first_built(widths: range) -> tuple[int, int] | None:
-        """Return the first of `widths` at which the network builds, and its mult-adds.
+        """Return (width, mult-adds) for the first of `widths` at which the network can be built.
 
-        Return None if the first 16 widths all fail.
+        Give up and return None after 16 widths have failed.
         """
         for width in widths[:16]:
             try:
@@ -90,7 +94,10 @@ def _search_width(mult_adds: Callable[[int], int], limit: int, budget: str) -> i
 
 
 def max_width_for_budget(spec: NetworkSpec, budget: str) -> int:
-    """Return the largest even initial width at which the network's mult-adds fit the budget."""
+    """Return the largest even `init_channels` that keeps the network within a mult-add budget.
+
+    `budget` is a count of mult-adds per image, such as "600M".
+    """
     limit = parse_budget(budget)
     if spec.is_baseline:
         raise ModelError(f"--max-mult-adds sets a cell's width, and {spec.name} has none to set.")

@@ -12,9 +12,9 @@ class ModelError(ValueError):
 
 
 class WarningText(str):
-    """A message for the user that is a warning, and starts with "warning: ".
+    """A string that holds a warning for the user. The constructor adds the prefix "warning: ".
 
-    It subclasses `str`, so that a list of messages can hold it and `isinstance` can pick it out.
+    Warnings can share a list with ordinary messages, and `isinstance` tells them apart.
     """
 
     text: str  # Without the prefix.

@@ -1,4 +1,4 @@
-"""Converts a network to a torch.export program, and that program to ONNX."""
+"""Exports a network with torch.export, and converts the result to ONNX."""
 
 import logging
 import warnings
@@ -24,7 +24,10 @@ class LogitsOnly(nn.Module):
 
 
 def export_program(network: Network) -> torch.export.ExportedProgram:
-    """Export a network with torch.export, with BatchNorm folded and a dynamic batch size."""
+    """Return a network as a torch.export program that accepts any batch size.
+
+    BatchNorm layers are first folded into the convolutions, in a copy of the network.
+    """
     size = network.spec.image_size
     module = LogitsOnly(fold_batch_norm(network).to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
     shapes = {"images": {0: torch.export.Dim.DYNAMIC}}
@@ -32,7 +35,10 @@ def export_program(network: Network) -> torch.export.ExportedProgram:
 
 
 def require_onnx(purpose: str) -> None:
-    """Raise a ModelError if the ONNX packages are missing. `purpose` says what needs them."""
+    """Raise a ModelError unless onnx, onnxruntime and onnxscript are all installed.
+
+    `purpose` names the task that needs them, such as "Measuring latency", for the error message.
+    """
     try:
         import onnx  # noqa: F401
         import onnxruntime  # noqa: F401

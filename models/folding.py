@@ -22,7 +22,10 @@ def _slice_batch_norm(norm: nn.BatchNorm2d, channels: slice) -> nn.BatchNorm2d:
 
 
 def _fold_children(module: nn.Module) -> None:
-    """Fold each BatchNorm child of `module` into the convolution before it, in place."""
+    """Fold each BatchNorm among the children of `module` into the preceding convolution.
+
+    `module` is changed in place: each folded BatchNorm is replaced by `nn.Identity`.
+    """
     if isinstance(module, FactorizedReduce):
         half = module.conv_1.out_channels
         module.conv_1 = fuse_conv_bn_eval(module.conv_1, _slice_batch_norm(module.bn, slice(half)))
@@ -40,7 +43,7 @@ def _fold_children(module: nn.Module) -> None:
 
 
 def without_auxiliary_head(network: Network) -> Network:
-    """Return a copy of a network in evaluation mode, with its auxiliary head removed."""
+    """Return a copy of a network that has no auxiliary head and is in evaluation mode."""
     # A user-defined layer may hold a non-leaf tensor, as weight_norm does, which deepcopy rejects.
     attributes = (
         value for layer in user_defined_modules(network) for value in vars(layer).values()
@@ -58,9 +61,10 @@ def without_auxiliary_head(network: Network) -> Network:
 
 @torch.no_grad()
 def fold_batch_norm(network: Network) -> Network:
-    """Return a frozen copy of a network with BatchNorm folded and no auxiliary head.
+    """Return an inference-only copy of a network, with BatchNorm folded into the convolutions.
 
-    timm models and user-defined operations keep their BatchNorm layers.
+    The copy has frozen weights and no auxiliary head. BatchNorm layers in timm models and in
+    user-defined operations are not folded.
     """
     folded = without_auxiliary_head(network)
     # In these modules only `forward` knows the order of the layers, and timm's norm layers may also

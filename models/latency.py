@@ -19,10 +19,10 @@ ROUNDS, MIN_RUNS_PER_ROUND = 5, 3
 
 
 def _time_model(model: Any, seconds: float) -> float:
-    """Time an ONNX model for about `seconds`, and return its latency in milliseconds.
+    """Run an ONNX model repeatedly for about `seconds`, and return its latency in milliseconds.
 
-    The runs are divided into several groups, and the result is the lowest group median. The lowest
-    is used because other work on the machine can only add time.
+    The timings are divided into consecutive groups, and the result is the lowest of the groups'
+    medians. The lowest is used because other work on the machine can only add time.
     """
     session, rng = onnx_session(model.SerializeToString(), threads=1), np.random.default_rng(0)
     shapes = {x.name: [n if type(n) is int else 1 for n in x.shape] for x in session.get_inputs()}
@@ -42,9 +42,10 @@ def _time_model(model: Any, seconds: float) -> float:
 def _export_to_onnx(
     name: str, program: Callable[[], Any], inputs: list[str], outputs: list[str]
 ) -> Any:
-    """Call `program` to get a torch.export program, and return it as an ONNX model.
+    """Call `program()` to get a torch.export program, and return that converted to an ONNX model.
 
-    Raise a ModelError if the export fails.
+    `inputs` and `outputs` name the model's tensors. If either step fails, raise a ModelError that
+    refers to the model as `name`.
     """
     require_onnx("Measuring latency")
     try:
@@ -58,7 +59,10 @@ def _export_to_onnx(
 
 
 def measure_latency(network: Network) -> float:
-    """Return a network's latency in milliseconds, on the graph that `hvdarts export` writes."""
+    """Return a network's latency in milliseconds for one image, in onnxruntime on one CPU core.
+
+    The network is converted to ONNX in the same way as by `hvdarts export`.
+    """
     model = _export_to_onnx(
         network.spec.name, lambda: export_program(network), ["images"], ["logits"]
     )
@@ -66,7 +70,7 @@ def measure_latency(network: Network) -> float:
 
 
 class _ParallelModules(nn.ModuleList):
-    """Applies each module to its own input, so that many modules can be exported as one graph."""
+    """A list of modules that applies module i to input i, so that all export as a single graph."""
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         return [module(x) for module, x in zip(self, inputs, strict=True)]

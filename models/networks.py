@@ -1,4 +1,4 @@
-"""The interface of all networks, and the evaluation networks of DARTS and NAS-Bench-201."""
+"""Defines `Network`, the base class of all classifiers, and the network built from a genotype."""
 
 from functools import partial
 from typing import Any, Self, cast
@@ -46,7 +46,7 @@ class Network(nn.Module):
     preprocess: Preprocessing  # Turns an image into an input tensor. Set by `load_network`.
 
     def to_device(self, device: torch.device) -> Self:
-        """Move the network to `device`, in the memory layout that it trains in, and return it."""
+        """Move the network to `device`, make its weights channels_last, and return it."""
         move_to_device(self, device)
         return self
 
@@ -61,7 +61,8 @@ class Network(nn.Module):
 class AuxiliaryPool(nn.Module):
     """Pools a feature map to 2×2 for the auxiliary head.
 
-    It uses DARTS's 5×5 average pool if that gives 2×2, and adaptive pooling for other input sizes.
+    It uses DARTS's 5×5 average pool when the input has the size that DARTS assumes, and adaptive
+    average pooling otherwise.
     """
 
     def __init__(self, stride: int) -> None:
@@ -129,10 +130,10 @@ class DartsNetwork(Skeleton, Network):
     def forward(
         self, images: Tensor, keep_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the logits, and the auxiliary logits or None.
+        """Classify a batch of images, and return (logits, auxiliary logits or None).
 
         `keep_mask` (edges × samples) holds the drop-path factors. With a drop probability p, a
-        factor is 0 for a dropped edge and 1/(1-p) for a kept one.
+        factor is 0 for a dropped edge and 1/(1-p) for a kept edge.
         """
         cell_masks = (
             [None] * len(self.cells) if keep_mask is None else keep_mask.split(self.edge_counts)

@@ -66,10 +66,10 @@ def decode_to_rgb(image: Image.Image, exif: bool) -> Image.Image:
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """The resize, crop and normalisation that turn an image into a network's input.
+    """The settings of the resize, crop and normalisation that turn an image into an input tensor.
 
-    Checkpoints store these settings so that inference can repeat them. Call an instance on an image
-    to apply them.
+    Call an instance on an image to get that tensor. Checkpoints store the settings, so that
+    inference preprocesses images as validation did.
     """
 
     image_size: int = 224
@@ -81,24 +81,26 @@ class Preprocessing:
 
     @staticmethod
     def default_resize(image_size: int, small: bool) -> int:
-        """Return the usual short side to resize to before a centre crop of `image_size`.
+        """Return the length to which an image's short side is resized before the centre crop.
 
-        That is 256/224 of the crop, or the crop itself for `small` (CIFAR-sized) images.
+        That is `image_size` × 256/224, where `image_size` is the side of the crop. For `small`
+        (CIFAR-sized) images it is `image_size` itself.
         """
         return image_size if small else round(image_size * 256 / 224)
 
     def with_image_size(self, image_size: int, small: bool) -> "Preprocessing":
-        """Return these settings for another image size, keeping the ratio of crop to resize."""
+        """Return a copy that crops to `image_size`, with the resize length scaled in proportion."""
         has_usual_ratio = self.resize == self.default_resize(self.image_size, small)
         scaled = image_size * self.resize // self.image_size
         resize = self.default_resize(image_size, small) if has_usual_ratio else scaled
         return replace(self, image_size=image_size, resize=resize)
 
     def resize_and_crop(self, image: Image.Image) -> np.ndarray:
-        """Resize an image's short side to `resize`, and return the centre crop as an array.
+        """Resize an image's short side to `self.resize`, and return the centre crop as an array.
 
-        The result matches torchvision's Resize and CenterCrop, which published scores use, pixel
-        for pixel. Extremely long images are the exception: only their centre is resized.
+        The pixels equal those of torchvision's Resize and CenterCrop, so accuracies are comparable
+        with published ones. Only extremely elongated images may differ: to save memory, they are
+        cropped before they are resized.
         """
         short, size = min(image.size), self.image_size
         resample = Image.Resampling[self.interpolation.upper()]
@@ -111,7 +113,7 @@ class Preprocessing:
         return np.asarray(image.crop((left, top, left + size, top + size)))
 
     def __call__(self, photo: str | Path | BinaryIO | Image.Image) -> "Tensor":
-        """Return an image file or a Pillow image as a normalised 3 × size × size tensor."""
+        """Resize, crop and normalise an image file or Pillow image, and return a CHW tensor."""
         import torch  # Not at the top: `hvdarts pack` imports this module and needs no torch.
 
         if not isinstance(photo, Image.Image):

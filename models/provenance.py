@@ -1,8 +1,8 @@
-"""Provenance: the record of which data, splits, cell and code produced a network.
+"""Defines `Provenance`, which records the data, splits, genotype and code that produced a network.
 
-A search passes it on to the training run of its cell, and from there to fine-tuning, exports and
-scores. An empty value means "unknown", and is ignored when two records are compared. The dataclass
-fields here are keys in stored files, so they must not be renamed.
+A search creates the record. Training, fine-tuning, exports and evaluation results each inherit it
+from the step before. An empty field means "unknown", and is ignored when two records are compared.
+The names of the dataclass fields are keys in stored files, so they must not be changed.
 """
 
 import base64
@@ -25,13 +25,13 @@ SPLIT_OPTIONS = (
 
 
 def hash_strings(texts: Sequence[str]) -> str:
-    """Return a short hash of a list of strings that does not depend on their order."""
+    """Return a short hash of a list of strings. Reordering the strings does not change the hash."""
     return hashlib.sha256(ascii(sorted(texts)).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class DataRecord:
-    """Identifies the data set that a run used, by its hashes and its sizes."""
+    """Identifies the data set that a run used, by hashes of its files and by its image counts."""
 
     fingerprint: str = ""  # A hash of the classes, file names and labels.
     content: str = ""  # A hash of the images' contents.
@@ -42,7 +42,10 @@ class DataRecord:
 
 @dataclass(frozen=True, eq=False)
 class HeldOutImages:
-    """The hashes of the names and contents of the images held out of the training split."""
+    """Identifies the images that were taken out of the training set for validation or testing.
+
+    Each image is identified by a hash of its file name and, optionally, a hash of its content.
+    """
 
     names: ImageHashes
     contents: ImageHashes | None = None
@@ -66,10 +69,11 @@ class SplitRecord:
 
 @dataclass(frozen=True, eq=False)
 class LegacySplitRecord:
-    """Roughly describes data from an earlier hvdarts release that stored no usable image hashes.
+    """A rough description of a run's data, from an hvdarts release without usable image hashes.
 
-    hvdarts normally compares image hashes to check that a network is not scored on its training
-    images. Without them, it compares the class names, image count and held-out file names here.
+    hvdarts checks that a network is not evaluated on its training images, normally by comparing
+    image hashes. For runs of such a release, it compares this record's class names, image count and
+    held-out file names instead.
     """
 
     classes: str  # A hash of the class names.
@@ -83,9 +87,9 @@ class LegacySplitRecord:
 
 @dataclass(frozen=True, eq=False)
 class UsedImages:
-    """The hashes of the images used in training or in a search, which are unfit for evaluation.
+    """A set of hashes of the images that a network was trained or searched on.
 
-    `a | b` gives the union of two such sets.
+    hvdarts uses it to detect evaluation on those same images. `a | b` is the union of two sets.
     """
 
     contents: ImageHashes = field(default_factory=NO_HASHES.copy)
@@ -99,10 +103,11 @@ class UsedImages:
         return UsedImages(*hashes, tuple(unique_records.values()))
 
     def for_pack(self, pack: str | None) -> "UsedImages":
-        """Return a copy for checking against one data set that `hvdarts pack` wrote.
+        """Return a copy of these used images, for finding their overlap with one packed data set.
 
-        `pack` is that data set's fingerprint. The copy omits any rough description of that data set
-        (a `LegacySplitRecord`), because its images can be matched exactly by their hashes.
+        `pack` is the fingerprint of that data set, which `hvdarts pack` wrote. If the images came
+        from the same data set, their hashes give the exact overlap. So the copy leaves out the
+        rough fallback description (`LegacySplitRecord`) of that data set.
         """
         others = (
             record for record in self.unmarked if not (record.packed and record.fingerprint == pack)
@@ -112,7 +117,10 @@ class UsedImages:
 
 @dataclass(frozen=True, eq=False)
 class Provenance:
-    """Records which data, splits, cell and code produced a network, and any mid-run changes."""
+    """Records the data, splits, genotype and code that produced a network.
+
+    It also lists changes made during the run, such as resuming with more epochs.
+    """
 
     data: DataRecord = DataRecord()
     splits: SplitRecord = SplitRecord()
@@ -131,13 +139,14 @@ class Provenance:
 
     @property
     def used_images(self) -> UsedImages:
-        """All images that were used in training or in the search."""
+        """The hashes of all images used to train this network or to search for its genotype."""
         return self.trained | self.searched
 
     def facts(self) -> dict[str, str]:
-        """Return short strings that identify the run's data, architecture and code, by name.
+        """Return short identifiers of a run's data, architecture and code, as a dict of strings.
 
-        Two runs count as the same experiment only if these agree. Unknown values are left out.
+        An example entry is "data": "#3fa2c91b07de". Two runs count as the same experiment only if
+        their entries agree. Unknown values are left out.
         """
         data = self.data
         code, method = (
@@ -164,18 +173,22 @@ class Provenance:
         return [key for key, text in self.facts().items() if other_facts.get(key, text) != text]
 
     def warnings(self) -> list[str]:
-        """Return the warnings to show beside this network's scores.
+        """Return the warnings to print with a network's evaluation results.
 
-        They report problems in the search that found its cell, and changes made during training.
+        They report problems in the search that found the network's genotype, and changes made
+        during training, such as new data.
         """
         return [*(f"this cell may be unreliable: {doubt}" for doubt in self.doubts), *self.history]
 
     def with_events(self, *events: str) -> Self:
-        """Return a copy with `events` added to its list of mid-run changes, without repeats."""
+        """Return a copy with `events` appended to `history`, skipping any that are already there.
+
+        Each event describes a change during the run, such as "extended from 100 to 250 epochs".
+        """
         return replace(self, history=tuple(dict.fromkeys((*self.history, *events))))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the provenance as JSON-compatible values, which `from_dict` reads back."""
+        """Return this object as a JSON-compatible dict, which `from_dict` reads back."""
         return _encode(self)
 
     @classmethod
@@ -197,7 +210,10 @@ _TYPES = {tag: cls for cls, tag in _TYPE_TAGS.items()}
 
 
 def _encode(value: Any) -> Any:
-    """Convert dataclasses, hash arrays and tuples to JSON-compatible dicts with a "type" tag."""
+    """Convert a dataclass, NumPy array or tuple to a JSON-compatible dict, recursively.
+
+    The dict's "type" key says what it was converted from. Any other value is returned unchanged.
+    """
     if is_dataclass(value):
         encoded = {entry.name: _encode(getattr(value, entry.name)) for entry in fields(value)}
         return {"type": _TYPE_TAGS[type(value)]} | encoded

@@ -1,4 +1,4 @@
-"""The outer structure that networks and supernets share: stem, stack of cells and classifier."""
+"""The structure common to networks and supernets: input convolutions, cells and classifier."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from hvdarts.models.ops.operations import after_relu, full_convolution
 
 @dataclass(frozen=True)
 class SkeletonShape:
-    """The settings of a network apart from its cells: stem type, width, depth and class count."""
+    """A network's settings other than its genotype, such as width, depth and number of classes."""
 
     network: str  # The stem: "cifar" keeps the image's size, and "imagenet" divides it by 8.
     init_channels: int
@@ -66,12 +66,14 @@ class ResidualBlock(nn.Module):
 
 
 class Skeleton(nn.Module):
-    """The outer structure of a network or supernet: a stem, a stack of cells and a classifier.
+    """The base class of networks and supernets: input convolutions, a stack of cells, a classifier.
 
-    The constructor's `make_cell` builds each cell. A cell must have an attribute `outputs`, its
-    number of output channels. A DARTS cell gets the two previous outputs, after ReLU, and may be a
-    reduction cell. A NAS-Bench-201 cell gets the previous output unchanged, and residual blocks
-    between the cells do the reductions.
+    The constructor takes a function, `make_cell`, that builds each cell. Every cell must have an
+    attribute `outputs`, its number of output channels.
+
+    A DARTS cell is called with the outputs of the two previous cells, after ReLU. A NAS-Bench-201
+    cell is called with the previous output only, without ReLU. NAS-Bench-201 downsamples with
+    residual blocks instead of reduction cells.
     """
 
     def __init__(
@@ -130,15 +132,16 @@ class Skeleton(nn.Module):
             self.cells.append(make_cell(CellSlot(i, (width,), width, side, False, False)))
 
     def run_cell(self, cell: nn.Module, *inputs: Any) -> Tensor:
-        """Call one cell. Subclasses override this to add gradient checkpointing."""
+        """Return `cell(*inputs)`. Subclasses override this to add gradient checkpointing."""
         return cell(*inputs)
 
     def run_layers(
         self, images: Tensor, cell_arguments: Sequence[Any]
     ) -> tuple[Tensor, Tensor | None]:
-        """Run the stem, the cells and the heads, and return (logits, auxiliary logits or None).
+        """Run `images` through the whole network, and return (logits, auxiliary logits or None).
 
-        Cell `i` gets `cell_arguments[i]` as its last argument.
+        Cell `i` is called with `cell_arguments[i]`, such as its drop-path mask, as its last
+        argument.
         """
         if self.shape.network == "cifar":
             older = newer = self.stem(images)

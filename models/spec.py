@@ -9,9 +9,9 @@ from hvdarts.models.ops.user_file import OperationsFile
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSpec:
-    """Everything needed to build a network, as plain values.
+    """Everything needed to build a network, such as its genotype, width and depth, as plain data.
 
-    Checkpoints store these fields by name, so they must not be renamed.
+    Checkpoints store the field names as keys, so the fields must not be renamed.
     """
 
     kind: str = "darts"  # Or "supernet"; or "torchvision" or "timm", with a classifier as `name`.
@@ -32,16 +32,19 @@ class NetworkSpec:
 
     @property
     def identity(self) -> str:
-        """The network's name, followed by the hash of its cells if it has any."""
+        """The network's name, followed by a hash of its genotype if it has a genotype."""
         return f"{self.name} #{self.cells.short_hash()}" if self.cells else self.name
 
     @property
     def code(self) -> dict[str, str]:
-        """The SHA-256 of each source file of the network's user-defined operations, by name."""
+        """Map the name of each source file of the user-defined operations to the file's SHA-256."""
         return self.operations.code if self.operations else {}
 
     def to_content(self) -> dict[str, Any]:
-        """Return this spec as the "kind" and "network" entries of a checkpoint or export."""
+        """Return this spec as a plain dict to merge into a checkpoint or export.
+
+        The key "kind" holds the type of network, such as "darts". "network" holds the other fields.
+        """
         values = vars(self) | {"cells": self.cells and self.cells.to_dict()}
         del values["operations"]
         if self.operations:
@@ -50,13 +53,13 @@ class NetworkSpec:
 
     @property
     def summary(self) -> str:
-        """A short description for messages, such as "imagenet, width 48, 14 cells"."""
+        """A short description of the network, such as "imagenet, width 48, 14 cells"."""
         prefix = "NAS-Bench-201's, " if self.cells and self.cells.skeleton == "nb201" else ""
         return f"{prefix}{self.network}, width {self.init_channels}, {self.layers} cells"
 
     @classmethod
     def from_content(cls, content: dict[str, Any]) -> "NetworkSpec":
-        """Read the spec from the "kind" and "network" entries of a checkpoint or export."""
+        """Return the spec of the network in `content`, a loaded hvdarts checkpoint or export."""
         values = content["network"]
         cells = values["cells"] and Cells.from_dict(values["cells"])
         file = OperationsFile.from_dict(values["operations"]) if "operations" in values else None

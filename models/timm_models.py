@@ -26,10 +26,10 @@ def _import_timm() -> Any:
 
 
 def timm_config(name: str) -> Any:
-    """Return timm's pretrained configuration for "timm/NAME", without downloading anything.
+    """Return timm's `PretrainedCfg` for a model name of the form "timm/NAME", without downloading.
 
-    Raise a ModelError unless NAME is in timm's registry. timm would also accept a hub repository or
-    a folder, but a name read from a checkpoint must not be able to load those.
+    Raise a ModelError unless NAME is in timm's registry. Hub repositories and local folders are
+    refused, because `name` may come from an untrusted checkpoint.
     """
     timm, model_name = _import_timm(), name.removeprefix(TIMM_PREFIX)
     if not (re.fullmatch(r"[\w.-]+", model_name) and timm.is_model(model_name)):
