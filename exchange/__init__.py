@@ -1,4 +1,4 @@
-"""Communication between ranks, and the "exchange": how ranks combine their gradients or weights.
+"""Code that connects the ranks, and combines their gradients or weights during training.
 
 This is the only package that imports Horovod or torch.distributed.
 """

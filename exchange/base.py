@@ -1,7 +1,7 @@
-"""The interface between the training loop and the distributed optimizer (`Exchange`).
+"""Defines `Exchange`, the distributed optimizer interface that the training loop calls.
 
-The loop runs the forward and backward passes. It never needs to know how the ranks combine their
-updates, whether by all-reduce, local SGD or a parameter server.
+The interface hides how the ranks combine their updates: by all-reduce, local SGD or a parameter
+server.
 """
 
 from abc import ABC, abstractmethod
@@ -18,9 +18,9 @@ from hvdarts.exchange.world import World
 
 
 class ControlFlags(NamedTuple):
-    """Requests to stop, save or report progress, which all ranks must act on at the same step.
+    """Three flags that ask the training loop to stop, save a checkpoint or log its progress.
 
-    The flags are combined across ranks with a logical OR, so one rank's request is enough.
+    All ranks must act on a flag at the same step, so the flags are ORed across the ranks.
     """
 
     stop: bool = False
@@ -32,9 +32,9 @@ class ControlFlags(NamedTuple):
 
     @classmethod
     def from_sum(cls, total: Tensor) -> "ControlFlags":
-        """Return the stop, save and report requests that at least one rank has made.
+        """Build the flags (stop, save, report) from `total`, their sum over all ranks.
 
-        `total` is the sum of every rank's `to_tensor()`.
+        A flag is true in the result if at least one rank set it.
         """
         return cls(*map(bool, total.tolist()))
 
@@ -51,10 +51,10 @@ class WorkerPosition(NamedTuple):
 
 
 class UpdateResult(NamedTuple):
-    """The result of a distributed optimizer step.
+    """What a step of the distributed optimizer reports to the training loop.
 
-    It says whether the update was applied, whether the ranks agreed to stop, save or report
-    progress, and whether all of them have taken their last step.
+    `applied` is False if the step was skipped. `control` holds the ranks' requests to stop, save or
+    log progress. `done` is True once every rank has taken its last step before validation.
     """
 
     applied: bool  # False if a value was not finite, so that the step was skipped.
@@ -63,7 +63,7 @@ class UpdateResult(NamedTuple):
 
 
 class WorkerDrift(NamedTuple):
-    """How many steps this rank is ahead of the slowest rank, and whether it must wait.
+    """How many steps this rank is ahead of the slowest rank, and whether it must wait to continue.
 
     In synchronous training, no rank is ever ahead.
     """
@@ -100,7 +100,10 @@ class Exchange(ABC):
         self._gradient_views = flat.views(flat.gradient)
 
     def begin_step(self) -> None:
-        """Zero the gradient, and copy the BatchNorm statistics in case the step is skipped."""
+        """Start a training step: zero the gradient, and back up the BatchNorm statistics.
+
+        The backup is restored if the step is later skipped because its gradient is not finite.
+        """
         self.flat.gradient.zero_()
         self._statistics_backup = self.flat.copy_statistics()
 
@@ -131,44 +134,54 @@ class Exchange(ABC):
         return WorkerDrift()
 
     def wait(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
-        """Communicate with the other ranks without taking a step, while slower workers catch up."""
+        """Join the other ranks' next communication without contributing a gradient.
+
+        A rank that is too far ahead calls this instead of `step`, until the slower ranks catch up.
+        Returns the ranks' requests to stop, save or log progress, as `step` does.
+        """
         raise RuntimeError("This exchange is synchronous, so no worker ever waits for the others.")
 
     def take_measurements(self) -> list[Measurement]:
-        """Return, on rank 0, all ranks' per-step timings and byte counts since the last call.
+        """Return the per-step timings and byte counts recorded since this method was last called.
 
-        All ranks must call this. The base class measures nothing, and returns an empty list.
+        All ranks must call this, and rank 0 receives every rank's measurements. This base class
+        records none, so it returns an empty list.
         """
         return []
 
     def exclude_data_wait(self, data_wait: Callable[[], float]) -> None:  # noqa: B027
-        """Exclude time spent waiting for data from the measured compute time.
+        """Tell the step timer how to find the time lost to data loading, so it can subtract that.
 
-        `data_wait` returns the total seconds waited so far.
+        `data_wait` returns the total seconds that this rank has waited for batches so far. This
+        base class times nothing, so it ignores the call.
         """
 
     def measurement_warnings(self, rows: list[Measurement]) -> list[str]:
-        """Return warnings about problems in the per-step measurements, such as NaN gradients."""
+        """Return a warning for each step in which a rank replaced NaN or infinity by zeros.
+
+        `rows` holds the measurements of each rank and step. This base class returns no warnings.
+        """
         return []
 
     def close(self) -> None:  # noqa: B027
-        """Close any connections that `start` opened."""
+        """Close any extra connections between the ranks, such as those to a parameter server."""
 
     def _propagate_nonfinite_statistics(self) -> None:
         """Put NaN into the gradient if any BatchNorm running statistic is not finite.
 
-        The statistics can overflow while the gradient does not, and such a step must be skipped
-        too.
+        Steps with a non-finite gradient are skipped. The NaN makes that also happen when only the
+        statistics have overflowed.
         """
         zero_or_nan = (self.flat.statistics * 0).sum()
         for span in self.flat.spans.values():  # Every group: a frozen one's gradient is zeroed.
             self.flat.gradient[span.start].add_(zero_or_nan)
 
     def _update_scaler(self, finite: bool, failures: int) -> int:
-        """Update the loss scale, and return the new count of consecutive failed steps.
+        """Update the AMP loss scale after a step, and return the new count of failed steps.
 
-        A step with a non-finite gradient is skipped, so its changes to the BatchNorm statistics are
-        undone here. It counts as a failure only if the loss scale cannot be lowered further.
+        If the gradient was `finite`, the count is reset to 0. Otherwise the BatchNorm statistics
+        are rolled back, and the old count, `failures`, grows by one if the loss scale is already 1
+        or less.
         """
         if not finite:
             self.flat.restore_statistics(self._statistics_backup)
@@ -177,13 +190,13 @@ class Exchange(ABC):
         return 0 if finite else failures
 
     def finish_epoch(self) -> None:
-        """Give every rank the same weights and BatchNorm statistics."""
+        """At the end of an epoch, give every rank the same weights and BatchNorm statistics."""
         self._average_statistics()
 
     def _average_statistics(self) -> Tensor:
         """Replace the BatchNorm statistics by their mean over the training ranks.
 
-        Returns the statistics from before the averaging, with one row for each of those ranks.
+        Returns a matrix of the statistics before the averaging, with one row per training rank.
         """
         rows = self.world.stack(self.flat.unpad_statistics(self.flat.statistics))[-self.workers :]
         self.flat.statistics.copy_(self.flat.pad_statistics(rows.double().mean(0)))
@@ -193,9 +206,9 @@ class Exchange(ABC):
     def consensus(self) -> Iterator[dict[str, Any]]:
         """Temporarily give every rank the same network, for evaluation or saving.
 
-        Within the block, the network has the global weights and the ranks' mean BatchNorm
-        statistics. On exit, each rank gets its own values back. The yielded dict is for the
-        checkpoint: it holds each rank's own statistics, if they differ.
+        Within the `with` block, all ranks hold the same weights and their mean BatchNorm
+        statistics. On exit, each rank gets its own values back. Yields a dict to store in a
+        checkpoint. The dict holds each rank's own statistics, or is empty if those are all equal.
         """
         local_statistics = self.flat.copy_statistics()
         rows = self._average_statistics()
@@ -205,9 +218,10 @@ class Exchange(ABC):
             self.flat.restore_statistics(local_statistics)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state that a checkpoint needs besides the optimizer's, such as the loss scale.
+        """Return the loss scaler's state and the count of failed steps, for a checkpoint.
 
-        All ranks must call this, and only rank 0's result is complete.
+        Subclasses add their own state. All ranks must call this, but only rank 0's result is
+        complete.
         """
         return {"scaler": self.scaler.state_dict(), "failures": self.failures}
 
@@ -228,10 +242,11 @@ class Exchange(ABC):
         return all(bool(vector.isfinite().all()) for vector in vectors if vector is not None)
 
     def start(self, state: dict[str, Any], optimizer_state: dict[str, Any] | None = None) -> None:
-        """Prepare for training, and restore the saved state if the run is being resumed.
+        """Prepare for the first step. When resuming, restore the state saved in the checkpoint.
 
-        All ranks must call this, once their networks hold the same weights. `state` is empty for a
-        new run. Otherwise it merges two saved dicts: those from `state_dict` and `consensus`.
+        All ranks must call this, after their networks have been given the same weights. `state` is
+        empty for a new run. When resuming, it is the dict that `state_dict` returned, merged with
+        the dict that `consensus` yielded.
         """
         if optimizer_state:
             self.optimizer.load_state_dict(optimizer_state)

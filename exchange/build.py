@@ -1,4 +1,4 @@
-"""Builds the exchange (the distributed optimizer) that the options ask for."""
+"""Builds the distributed optimizer that command-line flags such as --exchange select."""
 
 from dataclasses import replace
 

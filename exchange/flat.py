@@ -1,7 +1,8 @@
 """Stores a network's parameters, gradients and BatchNorm statistics in a few long 1-D tensors.
 
-The all-reduce, the gradient clip and the update then take a few large operations each. This also
-allows channels_last weights: Horovod refuses such a tensor, but accepts the 1-D tensor behind it.
+The all-reduce, gradient clipping and weight update then each take only a few large operations. It
+also lets the weights be channels_last: Horovod rejects channels_last tensors, but accepts the 1-D
+tensor that holds their data.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,10 @@ ALIGNMENT = {"cuda": 4}
 
 @dataclass(frozen=True, order=True)
 class ParameterGroup:
-    """Identifies an optimizer parameter group by two facts: weight decay, and classifier or not."""
+    """The key by which parameters are sorted into optimizer groups.
+
+    It says whether a parameter gets weight decay, and whether it belongs to the classifier.
+    """
 
     has_decay: bool = True
     is_head: bool = False
@@ -87,9 +91,10 @@ class FlatNetwork:
         self._statistic_indices = torch.tensor(indices, dtype=torch.int64)
 
     def views(self, vector: Tensor) -> list[Tensor]:
-        """Split a 1-D vector laid out like `self.weights` into one view for each parameter.
+        """Split `vector`, which has one value per network weight, into one view per parameter.
 
-        The views have the parameters' shapes, and are in the order of `network.parameters()`.
+        `vector` must have the same length and order as `self.weights`. The views have the
+        parameters' shapes, and are in the order of `network.parameters()`.
         """
         return [
             vector.as_strided(parameter.shape, parameter.stride(), vector.storage_offset() + offset)
@@ -97,16 +102,18 @@ class FlatNetwork:
         ]
 
     def to_stored(self, vector: Tensor) -> Tensor:
-        """Return a CPU copy, for a checkpoint, of a 1-D vector laid out like `self.weights`.
+        """Convert `vector`, which has one value per network weight, to the checkpoint format.
 
-        The copy has no alignment padding, and is the same with or without channels_last.
+        That format is a 1-D CPU tensor with no padding between parameters. Its element order is the
+        same with or without channels_last.
         """
         return torch.cat([view.flatten() for view in self.views(vector.cpu())])
 
     def from_stored(self, stored: Tensor) -> Tensor:
-        """Convert a vector from a checkpoint to the element order and device of `self.weights`.
+        """Convert a checkpoint's vector of one value per weight back to the in-memory format.
 
-        This is the inverse of `to_stored`.
+        The result has the same order, padding and device as `self.weights`, the concatenation of
+        the network's parameters.
         """
         vector = stored.new_zeros(len(self.weights))
         pieces = stored.split([parameter.numel() for parameter in self.parameters])
@@ -119,9 +126,9 @@ class FlatNetwork:
         return statistics.cpu()[self._statistic_indices]
 
     def pad_statistics(self, row: Tensor) -> Tensor:
-        """Return concatenated BatchNorm statistics with the zero padding that aligns them.
+        """Return `row`, a vector of all BatchNorm statistics, with zeros inserted as padding.
 
-        This is the inverse of `unpad_statistics`.
+        The zeros make each layer's statistics start at an aligned address, as cuDNN requires.
         """
         return row.new_zeros(len(self.statistics)).index_copy(0, self._statistic_indices, row)
 

@@ -12,10 +12,10 @@ from hvdarts.exchange.horovod_world import HorovodWorld, sleep_until_done, trans
 
 @dataclass(frozen=True)
 class _InPlaceCompression:
-    """A Horovod gradient compressor that decompresses into the original tensor.
+    """A Horovod gradient compressor that writes the averaged gradient back into the input tensor.
 
-    Horovod's built-in compressor returns a new tensor. That would not work here: every parameter's
-    `.grad` is a view of the original tensor, and would keep its unaveraged values.
+    Every parameter's `.grad` is a view of that input tensor. Horovod's built-in compressor returns
+    a new tensor instead, which would leave each `.grad` unaveraged.
     """
 
     fp16: bool

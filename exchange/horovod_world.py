@@ -96,7 +96,7 @@ def _set_environment_defaults(stall_seconds: float, start_seconds: float) -> Non
 
 
 class HorovodWorld(World):
-    """The ranks of a job that communicate through Horovod. Creating it calls `hvd.init`."""
+    """Runs collectives between a job's ranks with Horovod. The constructor calls `hvd.init`."""
 
     launched = True
 
@@ -118,18 +118,17 @@ class HorovodWorld(World):
 
     @staticmethod
     def _operation_name(operation: str, tensor: Tensor) -> str:
-        """Return a name for a Horovod collective, with the tensor's device, dtype and row shape.
+        """Name a Horovod call after `operation` and the device, dtype and row shape of `tensor`.
 
-        Horovod matches the ranks' calls by name. If ranks make different calls by mistake, they
-        therefore stall, and Horovod's warning shows the names that did not match.
+        Horovod pairs up the ranks' calls by name. So if a bug makes the ranks pass different kinds
+        of tensor, they stall, and Horovod's warning prints the differing names.
         """
         return f"{operation}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
 
     def stage(self, tensor: Tensor) -> Tensor:
-        """Return `tensor` in a form that Horovod accepts.
+        """Return `tensor` as a contiguous tensor on a device that Horovod can use.
 
-        The result is contiguous. It is moved to the CPU if Horovod was built without NCCL, since
-        such a build has no CUDA support.
+        Horovod built without NCCL cannot use GPUs, so in that case the result is on the CPU.
         """
         return (tensor if self.has_nccl else tensor.cpu()).contiguous()
 

@@ -60,10 +60,10 @@ def launched_rank() -> int:
 
 
 def adopt_torch_variables() -> bool:
-    """Return whether the environment asks the ranks to connect through torch.distributed.
+    """Return whether environment variables tell the ranks to connect through torch.distributed.
 
-    If it does, and srun or mpirun started the ranks, this also sets RANK and WORLD_SIZE from that
-    launcher's own variables.
+    torch.distributed needs RANK and WORLD_SIZE, which srun and mpirun do not set. So before
+    returning True under those launchers, this copies both values from the launcher's own variables.
     """
     env = os.environ
     if is_under_torchrun() or "HOROVOD_SIZE" in env:

@@ -45,7 +45,8 @@ def _torch_optimizer(
 class FlatOptimizer:
     """A torch optimizer for a network whose parameters are concatenated into one 1-D tensor.
 
-    `weights` and `gradient` must order their elements as `flat.weights` does.
+    It updates the 1-D tensor `weights` from the 1-D tensor `gradient`. Both must have the same
+    length and element order as `flat.weights`.
     """
 
     def __init__(
@@ -98,7 +99,7 @@ class FlatOptimizer:
                         value.zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a CPU copy of the state, in torch's format with one entry for each parameter."""
+        """Return a CPU copy of the optimizer's state, in torch's usual per-parameter format."""
         flat, states = self.flat, [self.inner.state.get(b, {}) for b in self.buffers.values()]
         count = len(flat.parameters)
         state: dict[int, dict[str, Tensor]] = {}

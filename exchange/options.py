@@ -148,5 +148,5 @@ class ExchangeOptions:
         return not self.is_plain_all_reduce or bool(self.straggler) or self.measure_exchange
 
     def count_workers(self, ranks: int) -> int:
-        """Return how many of the ranks train. A parameter server takes one rank."""
+        """Return how many of `ranks` train on data: all, or one fewer with a parameter server."""
         return ranks - (self.exchange == "server")

@@ -1,7 +1,7 @@
-"""Checks the options for how ranks combine their updates, such as --exchange and --codec.
+"""Checks the flags that choose how ranks combine their updates, such as --exchange and --codec.
 
-It decides which of them work together, and which may change when a run is resumed. This module does
-not import torch.
+The checks cover which flags work together, and which may change when a run is resumed. This module
+does not import torch.
 """
 
 import re
@@ -18,7 +18,11 @@ MAX_SLOWDOWN = 1000
 
 
 def unused_options(options: ExchangeOptions) -> dict[str, str]:
-    """Map each option that has no effect under `options` to the flags that would enable it."""
+    """Find the options that have no effect, given the values of the others in `options`.
+
+    Returns a dict from each such option's name to the flags that it needs, for example
+    {"topk_ratio": "--codec topk"}.
+    """
     schedule, change = options.exchange, options.codec == "change"
     server = schedule == "server"
     groups = (
@@ -45,7 +49,7 @@ def unused_options(options: ExchangeOptions) -> dict[str, str]:
 
 
 def _find_conflict(options: ExchangeOptions) -> tuple[str, str, str] | None:
-    """Return (flag, flag, reason) for two chosen flags that cannot work together, or None."""
+    """Return the first pair of incompatible flags in `options` as (flag, flag, reason), or None."""
     schedule, codec = f"--exchange {options.exchange}", f"--codec {options.codec}"
     server = options.exchange == "server"
     asynchronous = None
@@ -69,7 +73,10 @@ def _find_conflict(options: ExchangeOptions) -> tuple[str, str, str] | None:
 
 
 def parse_stragglers(options: ExchangeOptions, workers: int) -> dict[int, float]:
-    """Parse and check --straggler, and return the slowdown factor of each rank that it names."""
+    """Parse --straggler RANK:FACTOR, which simulates slow ranks, into {rank: slowdown factor}.
+
+    Raises a UsageError for a malformed entry, or a rank that is not one of the training ranks.
+    """
     first_rank, factors = int(options.exchange == "server"), {}
     for text in options.straggler:
         match = re.fullmatch(r"([0-9]{1,9}):([0-9]+\.?[0-9]*)", text)
@@ -88,9 +95,9 @@ def parse_stragglers(options: ExchangeOptions, workers: int) -> dict[int, float]
 
 
 def require_workers(options: ExchangeOptions, ranks: int) -> int:
-    """Return how many of `ranks` train on data, which is all but a parameter server.
+    """Return how many of `ranks` train on data: all, or one fewer with a parameter server.
 
-    Raises a UsageError if there are none.
+    Raises a UsageError if no rank is left to train.
     """
     if not options.count_workers(ranks):
         raise UsageError(
@@ -103,8 +110,8 @@ def require_workers(options: ExchangeOptions, ranks: int) -> int:
 def check_exchange_options(options: ExchangeOptions, workers: int, given: Collection[str]) -> None:
     """Raise a UsageError if options such as --exchange and --codec cannot be used as given.
 
-    They may conflict, have no effect, or need more training ranks than `workers`. `given` holds the
-    names of the options that the user set explicitly.
+    It is an error if two options conflict, if an option needs more than `workers` training ranks,
+    or if the user set an option that has no effect. `given` names the options that the user set.
     """
     clash = _find_conflict(options)
     if clash:
@@ -126,16 +133,19 @@ def check_exchange_options(options: ExchangeOptions, workers: int, given: Collec
 
 
 def has_synchronous_weights(options: ExchangeOptions) -> bool:
-    """Return whether all ranks hold the same global weights after the same number of steps."""
+    """Return whether `options` keep the ranks in step, so that they can agree on the weights.
+
+    This is False for a parameter server, and for local SGD with --adaptive-steps.
+    """
     adaptive = options.exchange == "overlap" and options.adaptive_steps
     return options.exchange != "server" and not adaptive
 
 
 def state_signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
-    """Return the number of workers, the training method and the gradient compression in use.
+    """Return a dict of the worker count, the update method (--exchange) and the compression.
 
-    A checkpoint stores this dict. Each worker's own saved state is restored only if the resumed run
-    has an equal dict.
+    A checkpoint stores this dict. A resumed run restores per-worker state, such as compression
+    errors, only if its own dict equals the stored dict.
     """
     schedule, codec = options.exchange, options.codec
     if schedule == "server":
@@ -150,7 +160,7 @@ def state_signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
 
 
 def method_flags(options: ExchangeOptions) -> str:
-    """Return the non-default `options` as command-line text, such as "--codec topk".
+    """Format the `options` that differ from their defaults as flags, such as "--codec topk".
 
     Options that have no effect on how the ranks combine their updates are left out.
     """
@@ -170,7 +180,10 @@ def method_flags(options: ExchangeOptions) -> str:
 
 
 def _describe_method(options: ExchangeOptions) -> str:
-    """Return the non-default `options` that affect the trained weights, as text for a message."""
+    """Describe, for a message, how the ranks combine their updates, such as "--codec topk".
+
+    The text lists the non-default flags that select the method, or is "the default exchange".
+    """
     codec = "dense" if options.codec == "fp16" else options.codec
     return method_flags(replace(options, codec=codec, straggler=())) or "the default exchange"
 
@@ -182,11 +195,12 @@ def check_resume(
     state: dict[str, Any],
     explicit_resume: bool,
 ) -> list[str]:
-    """Check whether a resumed run may change how its ranks combine their updates.
+    """Check that a resumed run may switch from its `stored` communication options to `options`.
 
-    A change raises a UsageError unless a flag allows it: --resume (`explicit_resume`), or
-    --reset-exchange-state if workers' saved state would be lost. Returns log lines that describe
-    the allowed changes. `state` is the checkpoint's "exchange" entry.
+    Changing how the ranks combine their updates raises a UsageError, unless the user passed
+    --resume (`explicit_resume`). If the change would discard per-worker data in the checkpoint's
+    `state`, the user must pass --reset-exchange-state instead. Returns log lines that describe the
+    changes.
     """
     notes, states = [], state.get("private", ())
     saved, current = state.get("signature", {}), state_signature(options, workers)

@@ -53,7 +53,10 @@ def _start_rendezvous_server(port: int) -> None:
 
 
 def _local_address(host: str, port: int, timeout: float) -> str:
-    """Wait for task 0's server, and return the local IP address from which this task reaches it."""
+    """Connect to `host`:`port`, and return the IP address of this machine's end of the connection.
+
+    The connection is retried for `timeout` seconds, since the server may not have started yet.
+    """
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -93,7 +96,10 @@ def _find_interface(address: str, nodes: int) -> str:
 
 
 def _rendezvous_endpoint() -> tuple[str, int] | None:
-    """Return the host and port in $HVDARTS_RENDEZVOUS, or None if unset or not under srun."""
+    """Return the (host, port) at which the ranks meet, as given in $HVDARTS_RENDEZVOUS.
+
+    Returns None if that variable is unset, or if srun did not start this process.
+    """
     if not {"HVDARTS_RENDEZVOUS", "SLURM_STEP_TASKS_PER_NODE"} <= set(os.environ):
         return None
     host, _, port = os.environ["HVDARTS_RENDEZVOUS"].rpartition(":")
@@ -103,9 +109,10 @@ def _rendezvous_endpoint() -> tuple[str, int] | None:
 
 
 def choose_interface(variable: str, timeout: float) -> None:
-    """Under srun, make Gloo and NCCL use the network interface that leads to task 0.
+    """Under srun, make Gloo and NCCL use the network interface through which rank 0 is reached.
 
-    `variable` is the environment variable from which Gloo reads the interface's name.
+    The interface's name is stored in NCCL_SOCKET_IFNAME and in the environment variable that
+    `variable` names, unless they are already set.
     """
     endpoint = _rendezvous_endpoint()
     if endpoint:

@@ -17,7 +17,7 @@ from hvdarts.exchange.world import PendingCollective, World
 
 
 class AllReduce(Exchange):
-    """Synchronous data-parallel training: all ranks average their gradients and update alike."""
+    """Synchronous data-parallel training: every rank applies the mean of all ranks' gradients."""
 
     def __init__(
         self,

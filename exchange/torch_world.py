@@ -52,10 +52,10 @@ def _run_collective(collective: Callable[..., Any], *tensors: Any, group: Any) -
 
 
 def _fresh_prefix_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
-    """Return a view of `store` under a key prefix that no earlier restart of the job has used.
+    """Wrap the key-value `store` in a PrefixStore whose prefix is new and the same on all ranks.
 
-    torchrun's store can outlive a restart. Without a new prefix, the new ranks would read the
-    addresses of the dead ones.
+    torchrun keeps its store when it restarts the ranks. Without a new prefix, the restarted ranks
+    would read the network addresses that the dead ranks left in the store.
     """
     # torchrun gives the ranks no restart number that is the same on all nodes. So each rank takes
     # a ticket number, and rank 0 answers each ticket with the new prefix.
@@ -91,7 +91,7 @@ def _init_process_group(timeout: timedelta) -> None:
 
 
 class TorchWorld(World):
-    """The ranks of a job that communicate through torch.distributed, as under torchrun."""
+    """Runs collectives between a job's ranks with torch.distributed, for example under torchrun."""
 
     launched = True
 
@@ -111,8 +111,8 @@ class TorchWorld(World):
     def _local_rank_and_size(self) -> tuple[int, int]:
         """Return this rank's index among the ranks on its machine, and the number of those ranks.
 
-        Without LOCAL_RANK and LOCAL_WORLD_SIZE, the ranks that share a host name and
-        CUDA_VISIBLE_DEVICES are numbered in rank order.
+        The values come from LOCAL_RANK and LOCAL_WORLD_SIZE. If those are unset, ranks count as
+        being on one machine if they have the same host name and CUDA_VISIBLE_DEVICES.
         """
         env = os.environ
         machines = self.gather((socket.gethostname(), env.get("CUDA_VISIBLE_DEVICES")))
@@ -136,8 +136,8 @@ class TorchWorld(World):
     def _require_peers(self) -> None:
         """Raise RankLost if another rank has died.
 
-        NCCL would simply wait for a dead rank. So this sends each rank a small message over Gloo,
-        which fails if that rank's connection has closed.
+        NCCL cannot detect a dead rank. So this sends every other rank a small message over Gloo,
+        where sending to a dead rank raises an error.
         """
         for peer in set(range(self.size)) - {self.rank}:
             try:
@@ -152,9 +152,9 @@ class TorchWorld(World):
         return future.result()
 
     def _start(self, action: Callable[[Tensor, Any], Tensor], tensor: Tensor) -> PendingCollective:
-        """Start a collective in the background thread, and return a handle to its result.
+        """Run a collective on `tensor` in a background thread, and return a handle to wait on.
 
-        `action` gets the tensor, which it may overwrite, and the process group to use.
+        The collective is `action(tensor, process_group)`. It may overwrite `tensor`.
         """
         if not (tensor.is_cuda and self.has_nccl):
             future = _COLLECTIVE_THREAD.submit(action, tensor.cpu(), None)
@@ -218,7 +218,10 @@ class TorchWorld(World):
 
     @staticmethod
     def _run_object_collective(collective: Callable[..., object], *arguments: object) -> None:
-        """Run one of torch's collectives for Python objects in the background thread, and wait."""
+        """Call a torch collective for Python objects, such as `gather_object`, and wait for it.
+
+        It runs in the same background thread as the tensor collectives, to keep them all in order.
+        """
         with _translate_errors():
             _COLLECTIVE_THREAD.submit(collective, *arguments).result()
 

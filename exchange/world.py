@@ -22,10 +22,10 @@ class PendingCollective:
 
 
 class World:
-    """The ranks of a job and their collectives, which all ranks must call in the same order.
+    """Holds this process's rank and the number of ranks, and runs collectives between them.
 
-    This base class is a single process with no launcher. Subclasses use Horovod or
-    torch.distributed.
+    All ranks must call the collectives in the same order. This base class handles the case of a
+    single process. Subclasses use Horovod or torch.distributed.
     """
 
     rank, size, local_rank, local_size = 0, 1, 0, 1
@@ -55,7 +55,7 @@ class World:
         return self.start_concatenate(rows)()
 
     def stack(self, vector: Tensor) -> Tensor:
-        """Return a new matrix whose rows are the ranks' vectors, in rank order."""
+        """All-gather `vector`, and return a new matrix whose row r is rank r's vector."""
         if self.size == 1 or not len(vector):
             return vector.expand(self.size, -1).clone()
         return self.concatenate(vector[None])
@@ -65,7 +65,7 @@ class World:
         return value
 
     def gather(self, value: T) -> list[T]:
-        """Return the list of all ranks' values, on every rank."""
+        """All-gather `value`: every rank gets the list of all ranks' values, in rank order."""
         return [value]
 
     def collect(self, value: T) -> list[T]:

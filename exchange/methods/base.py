@@ -29,7 +29,7 @@ from hvdarts.exchange.world import PendingCollective, World
 
 
 class ExchangeParts(NamedTuple):
-    """The constructor arguments shared by local SGD and the other alternatives to an all-reduce."""
+    """A bundle of the arguments needed to construct a distributed optimizer, such as local SGD."""
 
     world: World
     flat: FlatNetwork
@@ -109,7 +109,7 @@ class ExchangeMethod(Exchange):
     def _update(
         self, optimizer: FlatOptimizer, lr_setting: LrSetting, gradient: Tensor | None = None
     ) -> None:
-        """Take a step of `optimizer` with `gradient`, or by default with this rank's gradient."""
+        """Take one step of `optimizer`, using `gradient` if given and else this rank's gradient."""
         if gradient is not None:
             self.flat.gradient.copy_(finite_or_zeros(gradient))
         optimizer.step(lr_setting, optimizer.compute_gradient_norm(lr_setting))
@@ -128,10 +128,10 @@ class ExchangeMethod(Exchange):
     def _finish_status_gather(
         self, pending: PendingCollective, wait_field: str = "comm_s"
     ) -> UpdateResult:
-        """Wait for the all-gather that `_start_status_gather` began, and merge the ranks' replies.
+        """Wait for `pending`, an all-gather of each rank's status, and return a summary of it.
 
-        The result says whether any rank asks to stop, save or report, and whether all ranks have
-        finished. The profiler records the waiting time under the name `wait_field`.
+        The summary says whether any rank asks to stop, save or log progress, and whether all ranks
+        have taken their last step. The time spent waiting is logged under the name `wait_field`.
         """
         with self.profiler.timing(wait_field):
             rows = pending()
@@ -164,14 +164,15 @@ class ExchangeMethod(Exchange):
             self.flat.weights.copy_(local_weights)
 
     def _private_state(self) -> CodecState:
-        """Return the state that belongs to this rank alone, for a checkpoint.
+        """Return this rank's own state for a checkpoint, such as how many steps it is ahead.
 
-        A resumed run loads it only if the number of ranks and the training method are unchanged.
+        A resumed run loads this state only if the number of ranks and the method of combining their
+        updates are unchanged.
         """
         return {"lead": self.lead} if self.lead else {}
 
     def _load_private(self, states: list[CodecState]) -> None:
-        """Restore this worker's state from the list of all workers' saved states."""
+        """Restore this rank's own state from `states`, which has one saved dict per worker."""
         self.lead = 0 if self.worker is None else states[self.worker].get("lead", 0)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Sends a worker's update to the other ranks: encode, transfer, decode and combine."""
+"""Compresses each rank's gradient or weight change, shares it, and merges all ranks' results."""
 
 import time
 from collections.abc import Callable
@@ -29,9 +29,10 @@ LENGTH_PREFIX_BYTES = 8  # Each payload is preceded by its length, as an int64.
 
 
 class ReceivedMessages(NamedTuple):
-    """What a rank holds after all ranks have shared their gradients or weight changes.
+    """The result of sharing every rank's gradient or weight change with all the other ranks.
 
-    `combined` merges all ranks' vectors. `local` is this rank's vector after lossy compression.
+    `combined` is the mean, or a robust average, of all ranks' vectors. `local` is this rank's own
+    vector after compression and decompression.
     """
 
     combined: Tensor
@@ -77,15 +78,18 @@ class PendingTransfer:
         self._started, self._seconds = time.perf_counter(), 0.0
 
     def is_ready(self) -> bool:
-        """Return whether the transfer has finished. If it just has, record how long it took."""
+        """Return whether the background transfer between ranks has finished, without blocking.
+
+        The first call that finds it finished also records the transfer's duration.
+        """
         if not self._seconds and self._pending.is_ready():
             self._seconds = time.perf_counter() - self._started
         return bool(self._seconds)
 
     def finish(self, wait_field: str = "comm_s") -> ReceivedMessages:
-        """Wait for all ranks' gradients or weight changes, then decode and combine them.
+        """Wait for all ranks' gradients or weight changes, then decode, merge and return them.
 
-        The profiler records the waiting time under the name `wait_field`.
+        The time spent waiting is logged under the name `wait_field`.
         """
         with self._profiler.timing(wait_field):
             result = self._pending()
@@ -95,7 +99,7 @@ class PendingTransfer:
 
 
 class MessageChannel:
-    """Compresses a rank's gradient or weight change, and combines it with the other ranks'."""
+    """Compresses and sends this rank's gradient or weight change, and merges those of all ranks."""
 
     def __init__(
         self,
@@ -110,12 +114,18 @@ class MessageChannel:
         self.overflows = 0  # The number of consecutive combined vectors that were not finite.
 
     def _inject_fault(self, message: Tensor, context: MessageContext) -> Tensor:
-        """Return this rank's update, corrupted on purpose if --faulty makes the rank faulty."""
+        """Return `message`, a gradient or weight change, corrupted if this rank simulates a fault.
+
+        With `--faulty N`, the first N training ranks simulate faults.
+        """
         with self.profiler.timing("comm_s" if self.options.fault == "collude" else "codec_s"):
             return corrupt(message, self.options, self.world, context)
 
     def encode(self, message: Tensor, context: MessageContext) -> Tensor:
-        """Compress a gradient or weight change into the bytes to send, and record their size."""
+        """Compress `message`, a gradient or weight change, and return the bytes to send.
+
+        The number of bytes is added to the current step's traffic measurements.
+        """
         message = self._inject_fault(message, context)
         with self.profiler.timing("codec_s"):
             payload = self.codec.encode(message, context)
@@ -167,7 +177,10 @@ class MessageChannel:
             return self.world.sum(values) / self.world.size
 
     def combine(self, messages: list[Tensor]) -> Tensor:
-        """Merge the ranks' updates into one: by their mean, or by the rule in --combiner."""
+        """Return the mean of `messages`, the ranks' gradients or weight changes.
+
+        If --combiner names a robust rule, such as the median, that rule replaces the mean.
+        """
         options = self.options
         if options.combiner == "mean":
             combined = sum(messages[1:], messages[0]) / len(messages)
@@ -181,10 +194,10 @@ class MessageChannel:
         return combined
 
     def _zero_if_overflowed(self, combined: Tensor) -> Tensor:
-        """Return the ranks' combined update if it is finite, and otherwise zeros.
+        """Return `combined`, the ranks' averaged update, or zeros if any entry is not finite.
 
-        Each rank's update is finite, but converting or summing them can overflow. Such cases are
-        counted in `self.overflows`.
+        The sum of the ranks' updates can overflow even if each update is finite. `self.overflows`
+        counts how many times in a row that has happened.
         """
         if combined.isfinite().all():
             self.overflows = 0

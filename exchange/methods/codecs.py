@@ -52,7 +52,10 @@ def pack_entries(vector: Tensor, indices: Tensor) -> Tensor:
 
 
 def unpack_entries(payload: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the indices and the values that `pack_entries` packed."""
+    """Decode the bytes of a sparse vector, and return its indices and its values.
+
+    The first half of `payload` holds int32 indices, and the second half holds float32 values.
+    """
     half = len(payload) // 2
     return unpack(payload[:half], torch.int32).long(), unpack(payload[half:], torch.float32)
 
@@ -70,7 +73,7 @@ def topk_indices(vector: Tensor, ratio: float) -> Tensor:
 class Codec:
     """The base class of gradient compressors, which encode a vector as bytes and decode it.
 
-    Used directly, it is `--codec dense`, which sends every value uncompressed.
+    This class itself does not compress: it sends every value as float32 (`--codec dense`).
     """
 
     dtype = torch.float32
@@ -87,18 +90,24 @@ class Codec:
         return unpack(payload, self.dtype).float()
 
     def observe(self, combined: Tensor) -> None:
-        """A hook that receives the ranks' combined update, for compressors that adapt to it."""
+        """Show the compressor the gradient that resulted from merging all ranks' gradients.
+
+        This base class ignores it. A subclass may use it to adapt its compression.
+        """
 
     def shared_state(self) -> CodecState:
-        """Return the compressor's state that is the same on all workers, for a checkpoint."""
+        """Return, for a checkpoint, the part of the compressor's state that all workers share."""
         return {}
 
     def private_state(self, worker: int) -> CodecState:
-        """Return the compressor's state that belongs to `worker` alone, for a checkpoint."""
+        """Return, for a checkpoint, the part of the compressor's state that only `worker` has.
+
+        An example is the compression error that the worker carries over to its next gradient.
+        """
         return {}
 
     def load_shared(self, state: CodecState) -> None:
-        """Restore the compressor's state that is the same on all workers."""
+        """Restore, from a checkpoint, the part of the compressor's state that all workers share."""
 
     def load_private(self, states: list[CodecState], worker: int | None) -> None:
         """Restore the compressor's per-worker state. `states` has one saved entry per worker."""
@@ -127,7 +136,10 @@ class ErrorFeedbackCodec(Codec):
 
 
 class TopKCodec(ErrorFeedbackCodec):
-    """A gradient compressor that sends only the largest entries, and carries the rest forward."""
+    """A gradient compressor that sends only the entries with the largest magnitude.
+
+    The unsent entries are added to the next step's gradient.
+    """
 
     def encode(self, message: Tensor, context: MessageContext) -> Tensor:
         self.residual += message

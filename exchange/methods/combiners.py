@@ -1,6 +1,7 @@
 """Robust alternatives to averaging the workers' gradients, which tolerate a few faulty workers.
 
-If two workers' gradients score the same, the lower rank is picked.
+The rules are the median, the trimmed mean, FABA and Krum. FABA and Krum pick gradients by their
+distance from the others, and on a tie they pick the lower rank's.
 """
 
 import torch
@@ -19,9 +20,10 @@ def _squared_distances(messages: Tensor, point: Tensor) -> Tensor:
 
 
 def trimmed_mean(messages: Tensor, tolerate: int) -> CombinerResult:
-    """Average the workers' gradients, leaving out each entry's most extreme values.
+    """Return the entry-wise trimmed mean of the workers' gradients, the rows of `messages`.
 
-    The `tolerate` highest and the `tolerate` lowest values of each entry are left out.
+    In each column, the `tolerate` highest and the `tolerate` lowest values are left out. The second
+    return value is always None, since no worker is rejected as a whole.
     """
     return messages.sort(0).values[tolerate : len(messages) - tolerate].mean(0), None
 
@@ -32,10 +34,10 @@ def median(messages: Tensor, tolerate: int) -> CombinerResult:
 
 
 def faba(messages: Tensor, tolerate: int) -> CombinerResult:
-    """Average the workers' gradients after dropping `tolerate` outliers (the FABA rule).
+    """Average the workers' gradients, the rows of `messages`, without outliers (the FABA rule).
 
-    Each outlier is the row of `messages` farthest from the mean of the remaining rows. Returns the
-    average and the indices of the dropped rows.
+    The row farthest from the mean of the remaining rows is dropped, and this is done `tolerate`
+    times. Returns the average and the indices of the dropped rows.
     """
     kept, rejected = list(range(len(messages))), []
     for _ in range(tolerate):
@@ -58,9 +60,10 @@ def krum_scores(messages: Tensor, tolerate: int) -> Tensor:
 
 
 def krum(messages: Tensor, tolerate: int) -> CombinerResult:
-    """Choose the one worker's gradient that is closest to its nearest neighbours (the Krum rule).
+    """Pick the most typical of the workers' gradients, the rows of `messages` (the Krum rule).
 
-    Returns that gradient and the indices of all other workers.
+    The row with the smallest sum of squared distances to its nearest rows wins. Returns that row,
+    and the indices of all the other rows.
     """
     chosen = int(krum_scores(messages, tolerate).argmin())
     return messages[chosen], [i for i in range(len(messages)) if i != chosen]
@@ -77,8 +80,9 @@ def finite_or_zeros(vector: Tensor) -> Tensor:
 def combine_robustly(name: str, messages: list[Tensor], tolerate: int) -> CombinerResult:
     """Merge the workers' gradients by the rule `name`, such as "median" or "krum".
 
-    A gradient with a non-finite entry counts as all zeros. Returns the merged gradient, and the
-    workers that the rule rejected, or None if the rule works entry by entry.
+    `tolerate` is the number of faulty workers to withstand. A gradient with a non-finite entry
+    counts as all zeros. Returns (merged gradient, indices of the rejected workers). The indices are
+    None for an entry-wise rule such as the median.
     """
     return ROBUST_COMBINERS[name](
         torch.stack([finite_or_zeros(message) for message in messages]), tolerate

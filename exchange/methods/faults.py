@@ -21,10 +21,10 @@ def flatten_fault(message: Tensor) -> Tensor:
 def corrupt(
     message: Tensor, options: ExchangeOptions, world: World, context: MessageContext
 ) -> Tensor:
-    """Return a corrupted copy of a gradient if this worker is one of the first --faulty workers.
+    """Return a corrupted copy of the gradient `message` if this worker should simulate a fault.
 
-    Other workers get `message` back unchanged. All ranks must call this, since `--fault collude`
-    runs an all-reduce.
+    With `--faulty N`, the first N workers do so. The others get `message` back unchanged. All ranks
+    must call this, since one kind of fault (`--fault collude`) needs an all-reduce.
     """
     faulty = context.worker < options.faulty
     if options.faulty and options.fault == "collude":

@@ -39,7 +39,11 @@ class LocalSGD(ExchangeMethod):
         return self.steps >= self.options.local_steps
 
     def _end_round(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
-        """Combine the workers' weight changes, and continue from the new global weights."""
+        """After several local steps, average the workers' weight changes and apply the average.
+
+        Every worker then holds the same weights. Returns the ranks' requests to stop, save or log
+        progress.
+        """
         pending_status = self._start_status_gather(control, position)
         change = self.weights - self.flat.weights
         self.weights -= self.channel.exchange(change, self._message_context(position)).combined
@@ -57,8 +61,9 @@ class LocalSGD(ExchangeMethod):
 class OverlappedLocalSGD(LocalSGD):
     """Local SGD that overlaps communication with computation (the OSP and LOSP methods).
 
-    A worker takes a round of several steps alone, and sends the resulting weight change during its
-    next round. Requests to stop or save are sent with it, so they also arrive one round late.
+    Each worker takes several steps alone. It then sends its weight change in the background, while
+    it takes the next several steps. Requests to stop or save travel with the weight change, so they
+    take effect several steps late.
     """
 
     def __init__(self, parts: ExchangeParts) -> None:
@@ -77,7 +82,11 @@ class OverlappedLocalSGD(LocalSGD):
         return super()._is_round_over() or (self.options.adaptive_steps and arrived)
 
     def _receive(self, wait_field: str) -> UpdateResult:
-        """Wait for any weight changes still in transit, and apply them to the global weights."""
+        """Wait for the workers' weight changes in transit, and apply them to the shared weights.
+
+        Returns the requests to stop, save or log progress that arrived with them. The time spent
+        waiting is logged under the name `wait_field`.
+        """
         if self._in_flight is None:
             return LOCAL_STEP_RESULT
         (transfer, pending_status), self._in_flight = self._in_flight, None
@@ -92,10 +101,11 @@ class OverlappedLocalSGD(LocalSGD):
     def _end_round(
         self, control: ControlFlags, position: WorkerPosition, wait_field: str = "comm_s"
     ) -> UpdateResult:
-        """Apply the weight changes sent earlier, and start sending this worker's latest change.
+        """Apply all workers' previous weight changes, and start sending this worker's new change.
 
-        The new transfer normally runs in the background during the next steps. Before a stop, a
-        save or a validation, this method waits for it, so that the global weights are complete.
+        The sending normally continues in the background. Before a stop, a save or a validation,
+        this method waits for it, so that no change is missing from the weights. Returns the ranks'
+        requests to stop, save or log progress.
         """
         if self._in_flight and wait_field == "comm_s":
             self.profiler.record(staleness=self._steps_in_flight)
@@ -119,7 +129,10 @@ class OverlappedLocalSGD(LocalSGD):
         return previous
 
     def wait(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
-        """Send a zero weight change, so that slower workers can finish their remaining steps."""
+        """Join the next exchange of weight changes with a change of zero, without training.
+
+        A worker that has finished its steps calls this, since slower workers need it to take part.
+        """
         self.profiler.begin()
         result = self._end_round(control, position, "idle_s")
         self.profiler.end(position, stepped=False)

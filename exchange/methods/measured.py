@@ -1,4 +1,7 @@
-"""The default all-reduce with timing and traffic measurements, as a baseline for other methods."""
+"""The ordinary gradient all-reduce, with each step's time and network traffic recorded.
+
+It is the baseline against which methods such as local SGD or compression are compared.
+"""
 
 from collections.abc import Callable
 

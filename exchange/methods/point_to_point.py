@@ -24,7 +24,10 @@ SETUP_SECONDS = 300
 
 
 def _local_address() -> str:
-    """Return this machine's address on the interface GLOO_SOCKET_IFNAME, or else its host name."""
+    """Return this machine's IPv4 address on the interface that $GLOO_SOCKET_IFNAME names.
+
+    Returns the host name instead if there is no such address.
+    """
     import psutil  # Comes with Horovod.
 
     addresses = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", ""), [])
@@ -35,9 +38,9 @@ def _local_address() -> str:
 
 
 def _connect(world: World) -> Any:
-    """Create a Gloo process group of all ranks.
+    """Create a Gloo process group of all ranks, and return the `group` argument that selects it.
 
-    Returns the group, or None if it was created as torch.distributed's default group.
+    Under Horovod, the new group is torch.distributed's default group, so the result is None.
     """
     timeout, address = timedelta(seconds=SETUP_SECONDS), None
     if isinstance(world, TorchWorld):  # A message that times out closes its whole group.
@@ -59,10 +62,13 @@ def _connect(world: World) -> Any:
 
 
 class PointToPoint:
-    """A connection that sends a header of numbers, and optionally a tensor, from rank to rank."""
+    """Sends messages between pairs of ranks. A message is a few numbers and an optional tensor."""
 
     def __init__(self, world: World, timeout: float) -> None:
-        """Connect the ranks, which must all call this. A message may take `timeout` seconds."""
+        """Connect this rank to all the others. All ranks must call this.
+
+        Later sends and receives fail if they take more than `timeout` seconds.
+        """
         self.timeout = timeout
         try:
             self._group = _connect(world)
@@ -77,9 +83,10 @@ class PointToPoint:
 
     @contextmanager
     def _translate_errors(self, ranks: Sequence[int]) -> Iterator[timedelta]:
-        """Wrap a send to or a receive from `ranks`, and yield the timeout to use for it.
+        """Turn torch's errors in a `with` block that talks to `ranks` into hvdarts's own errors.
 
-        If the block times out, this raises a UsageError. Any other torch error becomes RankLost.
+        A timeout becomes a UsageError, and any other RuntimeError becomes RankLost. Yields the
+        timeout that the block should pass to torch.
         """
         started = time.monotonic()
         try:
@@ -93,7 +100,10 @@ class PointToPoint:
             ) from None
 
     def send(self, messages: dict[int, tuple[Sequence[float], Tensor | None]]) -> None:
-        """Send each rank in `messages` its header and optional tensor, and wait for completion."""
+        """Send one message to each of several ranks, and wait until all have been sent.
+
+        `messages` maps each destination rank to a header (a few numbers) and an optional tensor.
+        """
         with self._translate_errors(list(messages)) as timeout:
             sends = []
             for rank, (header, body) in messages.items():
@@ -114,12 +124,16 @@ class PointToPoint:
         return tensor
 
     def receive_header(self, length: int, awaited: Sequence[int]) -> list[float]:
-        """Receive a message's header, a list of `length` numbers, from any `awaited` rank."""
+        """Wait for a message from any rank in `awaited`, and return its `length` header numbers."""
         rank = awaited[0] if len(awaited) == 1 else None
         return self._receive(
             torch.empty(length, dtype=torch.float64), rank, HEADER, awaited
         ).tolist()
 
     def receive_body(self, length: int, dtype: torch.dtype, rank: int) -> Tensor:
-        """Receive the tensor of `length` elements that follows a header from `rank`."""
+        """Receive and return a tensor of `length` elements from `rank`.
+
+        The tensor is the second part of a message. Call `receive_header` for the first part before
+        this.
+        """
         return self._receive(torch.empty(length, dtype=dtype), rank, BODY, [rank])

@@ -52,10 +52,10 @@ class PowerSGD(ErrorFeedbackCodec):
         self.sent_fraction = (len(self.dense) + factors) / len(positions)
 
     def average(self, message: Tensor, mean: MeanOverWorkers) -> tuple[Tensor, Tensor]:
-        """Average a gradient over the workers, sending only low-rank factors of it.
+        """Average the gradient `message` over the workers, sending only low-rank factors of it.
 
-        Returns two low-rank approximations: that of the mean gradient, and that of this worker's
-        own. `mean` averages a tensor over the workers.
+        `mean` is a function that averages a tensor over the workers. Returns low-rank
+        approximations of (the workers' mean gradient, this worker's gradient).
         """
         corrected = message + self.residual
         matrices = [corrected[stack] for stack in self.stacks]

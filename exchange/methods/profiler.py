@@ -1,4 +1,4 @@
-"""Measures the time and the traffic of each training step on one rank, for exchange.jsonl."""
+"""Measures one rank's time and network traffic in each step, for the log file exchange.jsonl."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,9 +18,10 @@ FIELDS = (
 
 
 class ExchangeProfiler:
-    """Records this rank's timings and byte counts for each training step, for exchange.jsonl.
+    """Records this rank's timings and byte counts in each step, for the log file exchange.jsonl.
 
-    With --straggler, it also simulates a slow rank by making each step `slowdown` times as long.
+    If `slowdown` is above 1, it also simulates a slow rank by making each step that many times as
+    long.
     """
 
     def __init__(self, world: World, device: torch.device, slowdown: float) -> None:
@@ -53,18 +54,24 @@ class ExchangeProfiler:
         self._started, self._waited = self.timestamp(), self.data_wait()
 
     def record(self, **values: Any) -> None:
-        """Set measurements of the current step by name, such as `sent_fraction=0.1`."""
+        """Store each keyword's value as a measurement of the current training step.
+
+        For example, `record(sent_fraction=0.1)` sets the measurement "sent_fraction" to 0.1.
+        """
         self._row.update(values)
 
     def add(self, **values: float) -> None:
-        """Add to measurements of the current step by name, such as `bytes_sent=1024`."""
+        """Add each keyword's value to the current training step's counter of the same name.
+
+        For example, `add(bytes_sent=1024)` raises the counter "bytes_sent" by 1024.
+        """
         self._row.update({key: (self._row[key] or 0) + value for key, value in values.items()})
 
     @contextmanager
     def timing(self, *keys: str) -> Iterator[None]:
-        """Time the `with` block, and add its seconds to the current step's measurements `keys`.
+        """Time the `with` block, and add the seconds to each per-step timer named in `keys`.
 
-        The time of a nested block does not count towards the outer block.
+        If `timing` blocks are nested, the inner block's time is subtracted from the outer block's.
         """
         start, outer, self._active_keys = self.timestamp(), self._active_keys, keys
         yield
@@ -73,20 +80,20 @@ class ExchangeProfiler:
         self._spans += [(key, -1, start, end) for key in outer]
 
     def _elapsed_seconds(self) -> tuple[float, float]:
-        """Return the seconds since the step began: in total, and without the wait for data."""
+        """Return (seconds since the step began, the same minus the time spent waiting for data)."""
         elapsed = self.seconds_between(self._started, self.timestamp())
         return elapsed, max(elapsed - (self.data_wait() - self._waited), 0)
 
     def simulate_straggler(self) -> None:
-        """Sleep so that this step's computation takes `slowdown` times as long, for --straggler."""
+        """Simulate a slow rank: sleep to stretch this step's compute time by `self.slowdown`."""
         if self.slowdown > 1:
             time.sleep((self.slowdown - 1) * self._elapsed_seconds()[1])
 
     def end(self, position: WorkerPosition, *, stepped: bool = True) -> None:
-        """Finish measuring the current step, and keep its measurements for `collect_rows`.
+        """Finish timing the current training step, and append its measurements to a buffer.
 
-        Pass `stepped=False` if this rank computed no gradient, because it is the parameter server
-        or only waited. No step time or compute time is then recorded.
+        Pass `stepped=False` if this rank computed no gradient, as on a parameter server. The step's
+        total time and compute time are then left empty.
         """
         elapsed, busy = self._elapsed_seconds()
         for key, sign, start, end in self._spans:
@@ -103,9 +110,9 @@ class ExchangeProfiler:
         )
 
     def collect_rows(self) -> list[Measurement]:
-        """Return, on rank 0, all ranks' per-step measurements since the last call.
+        """Gather every rank's buffered per-step measurements on rank 0, and empty the buffers.
 
-        All ranks must call this. The other ranks get an empty list.
+        All ranks must call this. Returns the measurements on rank 0, and an empty list elsewhere.
         """
         rows, self._rows = self._rows, []
         return [row for rank_rows in self.world.collect(rows) for row in rank_rows]

@@ -1,12 +1,13 @@
 """Training with a parameter server on rank 0, to which the other ranks send their gradients.
 
-Workers run in lockstep (BSP), freely (ASP), or at most a few steps apart (SSP).
+Those ranks, the workers, run in lockstep (BSP), freely (ASP), or at most a few steps apart (SSP).
 
 The server runs the training loop too, but with no data. Each of its steps lasts until the slowest
 worker has sent a gradient, so the learning rate schedule follows the slowest worker.
 
-Saving and validating need all ranks at once. Before either, the server "drains": it waits until
-every worker is waiting for a reply, and then sends them all the same instruction.
+Saving and validating need all ranks at once. Before either, the server holds back its replies until
+every worker is waiting for a reply. It then tells them all together what to do next. The code calls
+this "draining".
 """
 
 import time
@@ -30,7 +31,10 @@ from hvdarts.exchange.optimizer import LrSetting
 
 
 class _ServerEndpoint(ExchangeMethod):
-    """What the parameter server and its workers share: worker numbering and the connection."""
+    """Base class of the parameter server and its workers, which opens their connection.
+
+    Rank 0 is the server, and rank r is worker number r - 1.
+    """
 
     connection: PointToPoint
 
@@ -51,7 +55,7 @@ class _ServerEndpoint(ExchangeMethod):
 
 
 class ParameterServer(_ServerEndpoint):
-    """The parameter server on rank 0, which applies workers' gradients and returns weights."""
+    """The parameter server on rank 0. It applies workers' gradients and sends back new weights."""
 
     def __init__(self, parts: ExchangeParts) -> None:
         super().__init__(parts)
@@ -105,7 +109,10 @@ class ParameterServer(_ServerEndpoint):
         return result
 
     def _serve_request(self, lr_setting: LrSetting) -> None:
-        """Receive one request from any worker, and update the weights if a step is due."""
+        """Receive the next message from any worker, and update the weights with its gradient.
+
+        In synchronous mode, the update is put off until every worker's gradient has arrived.
+        """
         header = self.connection.receive_header(
             len(WorkerRequest._fields), [w + 1 for w in self.scheduler.awaited_workers()]
         )
@@ -125,10 +132,10 @@ class ParameterServer(_ServerEndpoint):
         self.scheduler.handle_request(request, message, update)
 
     def _answer(self, workers: list[int], agreed: UpdateResult | None = None) -> None:
-        """Reply to the waiting `workers`, and send the current weights to those that need them.
+        """Send each of `workers` the server's reply, which normally includes the current weights.
 
-        `agreed` is given only when all workers are answered together. It tells them whether to
-        stop, save or report progress.
+        If `agreed` is given, the reply also tells the workers whether to stop, save or log
+        progress. Pass it only when replying to all workers at once.
         """
         scheduler, norm = self.scheduler, self.channel.codec.previous_norm
         _, control, done = agreed or UpdateResult(True, ControlFlags(), False)
@@ -162,7 +169,7 @@ class ParameterServerWorker(_ServerEndpoint):
 
     @property
     def drift(self) -> WorkerDrift:
-        """Return how far this worker is ahead of the slowest one, and whether it must wait."""
+        """Return how many steps this worker is ahead of the slowest, and whether it must pause."""
         # The server normally holds back a worker that is too far ahead by not answering it. Before
         # a save or a report it answers every worker, so the worker must check the limit too.
         return super().drift._replace(must_wait=self.lead > lead_limit(self.options))
@@ -170,13 +177,19 @@ class ParameterServerWorker(_ServerEndpoint):
     def _send(
         self, control: ControlFlags, position: WorkerPosition, payload: Tensor | None
     ) -> None:
-        """Send the server a request, with an encoded gradient if `payload` is given."""
+        """Send the parameter server this worker's status, and its compressed gradient `payload`.
+
+        `payload` is None if the worker is only waiting and has no gradient to send.
+        """
         length = 0 if payload is None else len(payload)
         header = (self.world.rank - 1, payload is not None, self.version, length, position.is_last)
         self.connection.send({0: (WorkerRequest(*header, self.local_failures, *control), payload)})
 
     def _receive_reply(self) -> tuple[ServerReply, UpdateResult]:
-        """Wait for the server's reply, and load the weights if the reply includes them."""
+        """Wait for the parameter server's reply, and load any weights that come with it.
+
+        Returns the reply's header, and the server's instruction to stop, save or log progress.
+        """
         reply = ServerReply._make(self.connection.receive_header(len(ServerReply._fields), [0]))
         if reply.has_weights:
             self.weights.copy_(

@@ -11,9 +11,9 @@ from hvdarts.exchange.options import ExchangeOptions
 
 
 class WorkerRequest(NamedTuple):
-    """The header of a worker's message to the parameter server.
+    """The header of a worker's message to the parameter server. A gradient usually follows it.
 
-    Each worker has at most one unanswered request.
+    After sending a message, a worker waits for the reply before it sends another.
     """
 
     worker: int
@@ -69,10 +69,11 @@ class ServerScheduler:
         message: Tensor | None,
         update: Callable[[list[Tensor], float], None],
     ) -> None:
-        """Record a worker's request to the server, and call `update` if the weights are due a step.
+        """Record a worker's message to the parameter server, and update the weights if possible.
 
-        `message` is the worker's gradient, or None if the worker is only waiting. `update` receives
-        the gradients to apply, and a factor for the learning rate.
+        `message` is the worker's gradient, or None if it sent none. The weights are updated by
+        calling `update(gradients, learning_rate_factor)`. That happens for every gradient, except
+        in synchronous mode, which first waits for a gradient from each worker.
         """
         worker, workers = request.worker, len(self.pushes)
         self.unanswered[worker] = request
@@ -93,9 +94,9 @@ class ServerScheduler:
         return self.pushes[worker] - min(self.pushes)
 
     def ready_workers(self) -> list[int]:
-        """Return the waiting workers that may take their next step now.
+        """Return the workers that are waiting for the server's reply and may take another step.
 
-        These have steps left, and are not too far ahead of the slowest worker.
+        A worker may do so if it has steps left and is not too far ahead of the slowest worker.
         """
         return [
             worker
@@ -104,5 +105,5 @@ class ServerScheduler:
         ]
 
     def awaited_workers(self) -> list[int]:
-        """Return the workers whose next request has not arrived yet."""
+        """Return the workers from which the parameter server is still expecting a message."""
         return [worker for worker in range(len(self.pushes)) if worker not in self.unanswered]

@@ -1,4 +1,4 @@
-"""The training methods that send a gradient at every step: `--exchange sync` and `pull`."""
+"""Two distributed optimizers that send a gradient at every step (`--exchange sync` and `pull`)."""
 
 import torch
 
@@ -24,9 +24,10 @@ class SyncExchange(ExchangeMethod):
 class PullExchange(ExchangeMethod):
     """Training in which each worker refreshes its weights only at random steps (the PRLC method).
 
-    At every step, the workers' combined gradient updates the global weights. Each worker trains its
-    own copy with its own gradient, and overwrites that copy with the global weights with
-    probability --pull-prob.
+    Each worker keeps two sets of weights. The global set is updated with all workers' mean
+    gradient. The local set, on which gradients are computed, is updated with the worker's own
+    gradient. After each step, the global set is copied over the local set with probability
+    --pull-prob.
     """
 
     def __init__(self, parts: ExchangeParts) -> None:
@@ -36,7 +37,10 @@ class PullExchange(ExchangeMethod):
         self.since_pull = 0
 
     def should_pull(self, position: WorkerPosition) -> bool:
-        """Decide, by a seeded random draw, whether this worker copies the global weights now."""
+        """Return whether this worker should now replace its local weights by the shared weights.
+
+        The answer is a seeded random draw, which is True with probability --pull-prob.
+        """
         generator = self._message_context(position).generator(Purpose.PULL, torch.device("cpu"))
         return bool(torch.rand((), generator=generator) < self.options.pull_prob)
 
