@@ -31,9 +31,9 @@ def describe_versions(world: World) -> str:
 
 
 def check_device(device: torch.device) -> None:
-    """Raise a UsageError if torch cannot run a convolution on `device`.
+    """Raise a UsageError if torch cannot run a small test convolution on `device`.
 
-    A build of torch that lacks kernels for a GPU fails only when the GPU is used.
+    This detects, at start-up, a build of torch that has no kernels for the GPU.
     """
     try:
         ones = torch.ones(1, 3, 4, 4, device=device)
@@ -74,9 +74,10 @@ def check_operations(
         torch.device("cpu")
     ),
 ) -> str:
-    """Check that the network's layers give the same results on `device` as in float64 on the CPU.
+    """Build the network `spec`, and check that its layers compute correct results on `device`.
 
-    Returns a line for the log. A mismatch raises a UsageError.
+    Each layer's output and gradients are compared with a float64 run on the CPU. A mismatch raises
+    a UsageError. Otherwise this returns a log line that says how many operations passed.
     """
     if not spec.is_baseline:  # Larger images and more classes only take longer.
         side = min(spec.image_size, 64 if spec.network == "cifar" else 224)
@@ -101,7 +102,7 @@ def check_shared_memory(machine: Machine, ranks: int, batch: int, image_size: in
 
 
 def time_all_reduce(world: World, device: torch.device, count: int) -> float:
-    """Return the seconds that an all-reduce of `count` floats takes, after verifying its result."""
+    """Time an all-reduce of `count` floats, and return the seconds. Raise if the sum is wrong."""
     values = torch.full((count,), world.rank + 1.0, device=device)
     world.sum(values)  # The first use sets up the connections.
     started = time.perf_counter()

@@ -52,17 +52,18 @@ _LIBRARY_ERRORS = (
 
 
 def mark_files_changed() -> None:
-    """Record that the command has begun to change files, so that any later error exits with 1.
+    """Record that the running command has begun to change files, which affects its exit code.
 
-    Bad input otherwise exits with code 2, which promises the user that no file was changed.
+    Before this call, bad input exits with code 2, which promises the user that no file was changed.
+    After it, bad input exits with code 1.
     """
     _files_changed.set()
 
 
 def parse_flags(parser: OptionParser, argv: list[str] | None) -> dict[str, Any]:
-    """Return the values of the flags given on the command line, by option name.
+    """Parse the command line, and return {option name: value} for the flags that it sets.
 
-    A bad flag raises a SharedError, so that the message is not repeated by every rank.
+    A bad flag raises a SharedError, a kind of error that only rank 0 prints.
     """
     try:
         return parser.parse_options(strip_local_rank_flag(sys.argv[1:] if argv is None else argv))
@@ -100,10 +101,10 @@ def explain_error(error: BaseException) -> str | None:
 
 
 def run_command(body: Callable[[], int | None]) -> int:
-    """Run a command's `body`, print any error that it raises, and return the exit code.
+    """Call `body`, a command's main function, print any error, and return the exit code.
 
-    Under a launcher such as horovodrun, an error ends the process at once, since a normal exit
-    could wait for ever for a dead rank.
+    If an error occurs under a launcher such as horovodrun, this calls `os._exit` instead of
+    returning. A normal exit could hang while it waits for a rank that has died.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A batch job's locale may be ASCII.
@@ -137,7 +138,7 @@ def run_command(body: Callable[[], int | None]) -> int:
 def _drop_unwritable_output() -> None:
     """Flush stdout and stderr. If a flush fails, redirect that stream to /dev/null.
 
-    Otherwise Python would try to flush the stream again at exit, and print a traceback.
+    Without the redirection, Python's own flush at exit would fail too and print a traceback.
     """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
@@ -149,7 +150,7 @@ def _drop_unwritable_output() -> None:
 def _report_error(error: BaseException) -> int:
     """Print an error's message or traceback, and return the exit code for that error.
 
-    If a study (a batch of runs) started this process, the error is also recorded for the study.
+    If `hvdarts study` started this process, the error is also written to a file for that command.
     """
     message, shared = explain_error(error), isinstance(error, SharedError)
     text = "".join(traceback.format_exception(error)) if message is None else f"error: {message}\n"

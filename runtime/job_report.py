@@ -1,9 +1,9 @@
-"""Lets a search or training run report its outcome to the `hvdarts study` that started it.
+"""Lets a search or training run report its outcome to the `hvdarts study` command.
 
-The study command names an empty folder in the environment variable HVDARTS_JOB_REPORT. Each process
-appends JSON lines to its own file there, since appends from several machines to one file can be
-lost on NFS. Lines are written immediately, so they survive if the process is killed. Without the
-variable, nothing is written.
+When that command starts a run, it passes an empty folder in the environment variable
+HVDARTS_JOB_REPORT. Each rank appends JSON lines to its own file in the folder, since NFS can lose
+appends that several machines make to one file. Each line is written at once, so it survives if the
+rank is killed. If the variable is unset, nothing is written.
 """
 
 import json
@@ -21,7 +21,7 @@ REPORT_VARIABLE = "HVDARTS_JOB_REPORT"
 
 @dataclass(frozen=True)
 class RunEstimate:
-    """A dry run's estimate of the time and the checkpoint space that the real run needs."""
+    """The time and the checkpoint disk space that a run will need, as predicted by --dry-run."""
 
     seconds: float
     disk_bytes: int
@@ -61,7 +61,7 @@ def record_warning(text: str) -> None:
 
 
 def record_error(text: str, rank: int = 0, is_rank_lost: bool = False) -> None:
-    """Report this process's fatal error to the `hvdarts study` that started it, if any.
+    """If `hvdarts study` started this process, tell it the text of this process's fatal error.
 
     `is_rank_lost` means that the error is only a consequence of another rank's failure.
     """
@@ -73,7 +73,7 @@ def record_estimate(seconds: float, disk_bytes: int) -> None:
 
 
 def record_caveat(text: str) -> None:
-    """Report a cost that a dry run's estimate omits, to the `hvdarts study` that started it."""
+    """If `hvdarts study` started this dry run, tell it what the run time estimate leaves out."""
     _append("caveat", text=text)
 
 
@@ -85,10 +85,10 @@ def _read_events(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_job_report(folder: Path) -> JobReport:
-    """Merge the JSON-lines files that a job's ranks wrote in `folder` into one report.
+    """Merge the JSON-lines files that a run's ranks wrote in `folder` into one report.
 
-    If a value was reported several times, the latest is kept. One rank's failure makes the other
-    ranks' collectives fail too, so the report gives the original error where there is one.
+    If a value was reported several times, the latest is kept. If several ranks reported errors, an
+    original error is preferred to an error that merely follows from another rank's failure.
     """
     report, errors = JobReport(), []
     for entry in sorted(_read_events(folder), key=lambda entry: entry["time"]):

@@ -49,10 +49,11 @@ def _why_no_cuda() -> str:
 
 
 def check_unusable_gpus() -> tuple[str, ...]:
-    """Check whether the job was meant to have a GPU. Call this when torch finds none.
+    """Given that torch finds no GPU, check whether the job was supposed to have one.
 
-    Raises a UsageError if the environment shows that the job was given a GPU. Returns one warning
-    if the environment only hints at a GPU, and an empty tuple otherwise.
+    Raises a UsageError on clear evidence, such as a GPU allocated by Slurm. On weak evidence, such
+    as a /dev/nvidia* file alone, returns a tuple with one warning. Otherwise returns an empty
+    tuple.
     """
     env = os.environ
     granted = []
@@ -79,7 +80,10 @@ def check_unusable_gpus() -> tuple[str, ...]:
 
 
 def gpu_index(options: MachineOptions, world: World, gpus: int) -> int | None:
-    """Return the index of the GPU that this rank uses, out of `gpus`, or None for the CPU."""
+    """Return the index of this rank's GPU among the `gpus` visible GPUs, or None for the CPU.
+
+    A single process uses --gpu, or else GPU 0. With several ranks, each uses its local rank.
+    """
     if not (options.cuda and gpus):
         return None
     if world.size == 1:
@@ -110,7 +114,7 @@ def share_cores(options: MachineOptions, cores: int, ranks: int, gpu: bool) -> t
 def ranks_sharing_cores(world: World) -> int:
     """Count the ranks that run on the same CPU cores as this rank, including this rank.
 
-    All ranks must call this. A rank that the launcher has bound to separate cores gets 1.
+    All ranks must call this. The count is 1 if the launcher pinned each rank to its own cores.
     """
     bindings = world.gather((socket.gethostname(), allowed_cores()))
     return bindings.count(bindings[world.rank])

@@ -11,10 +11,10 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_precision(requested: str, stored: str | None, device: torch.device) -> str:
-    """Resolve the --precision option to "fp32", "bf16" or "fp16" for `device`.
+    """Turn `requested`, the value of --precision, into "fp32", "bf16" or "fp16" for `device`.
 
-    When a run is resumed, `stored` is the precision that it has used so far. `--precision auto`
-    keeps that precision if the device supports it.
+    `stored` is the precision that a resumed run has used so far, or None for a new run. A request
+    for "auto" returns `stored` if the device supports that precision.
     """
     gpu = device.type == "cuda"
     has_bf16 = not gpu or torch.cuda.is_bf16_supported(including_emulation=False)

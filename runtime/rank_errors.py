@@ -12,10 +12,10 @@ T = TypeVar("T")
 
 @contextmanager
 def synchronised_errors(world: World) -> Iterator[None]:
-    """Run a block on every rank, and raise any rank's error on all of them.
+    """Run a `with` block on every rank, and if it fails on any rank, raise the error on all.
 
-    The block must not call collectives. This applies to errors that the user can fix, such as a
-    missing file. An unexpected exception is raised only on the rank where it occurred.
+    Only errors that the user can fix, such as a missing file, are passed on to the other ranks. Any
+    other exception is raised only where it occurred. The block must not call collectives.
     """
     message = None
     try:

@@ -1,4 +1,4 @@
-"""Cooperates with torchrun's agent, which restarts its ranks after any exit code other than 0."""
+"""Handles torchrun's automatic restarts, which happen when a rank exits with a non-zero code."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ def may_restart() -> bool:
 
 
 def _parent_is_agent() -> bool:
-    """Return whether this process's parent is torchrun's agent, the process that starts ranks."""
+    """Return whether torchrun itself is the direct parent of this process."""
     # A rank's children inherit torchrun's variables too, but only the rank is a session leader.
     return is_under_torchrun() and os.getsid(0) == os.getpid()
 
@@ -41,10 +41,10 @@ def should_print_shared_error() -> bool:
 
 
 def begin_attempt() -> None:
-    """Prepare a rank that torchrun has just started or restarted. Call this before ranks connect.
+    """Set up a rank that torchrun has just started or restarted, before it connects to the others.
 
-    It deletes the stop and status files left from before a restart, and arranges for this process
-    to die if torchrun does.
+    The rank is set to die if torchrun dies. Status files that the ranks wrote for scripts/launch.py
+    before a restart are deleted. Without torchrun, neither happens.
     """
     _signalled.clear()
     if not _parent_is_agent():
@@ -58,10 +58,10 @@ def begin_attempt() -> None:
 
 
 def record_stop(reasons: Iterable[str | None]) -> None:
-    """Under torchrun, record that the run has saved and stopped early, to set the exit code later.
+    """Under torchrun, note that the run stopped early, so that the exit code can say so later.
 
-    `reasons` holds each rank's reason to stop, such as "SIGTERM", or None. All ranks must call
-    this.
+    `reasons` has one entry per rank: why that rank asked to stop, such as "SIGTERM", or None. All
+    ranks must call this.
     """
     if not is_under_torchrun():
         return
@@ -75,10 +75,10 @@ def record_stop(reasons: Iterable[str | None]) -> None:
 
 
 def clean_exit_code() -> int:
-    """Return the exit code for a command that ended without error: normally 0.
+    """Return the exit code for a command that ended without error: 0, or 75 to request a restart.
 
-    It is 75 if a signal stopped a run under torchrun. torchrun signals its ranks when a node leaves
-    or joins. Training should then continue, and torchrun restarts ranks only after a non-zero code.
+    The code is 75 if a signal stopped a run under torchrun. torchrun sends such a signal when a
+    node leaves or joins, and then restarts the ranks only if their exit code is not 0.
     """
     return STOPPED if _signalled.is_set() else 0
 
@@ -86,7 +86,7 @@ def clean_exit_code() -> int:
 def cancel_restarts() -> None:
     """Terminate the parent torchrun process, so that it does not retry a job with bad input.
 
-    torchrun retries after every non-zero exit code, so an exit code cannot prevent this.
+    Exiting with an error code would not be enough, since torchrun retries after any such code.
     """
     if _parent_is_agent():
         time.sleep(_ERROR_OUTPUT_SECONDS)  # Other agents end when this one's store does.

@@ -1,9 +1,11 @@
-"""A start-up test that compares a network's operations on the device with float64 on the CPU.
+"""A start-up test that checks whether torch computes a network correctly on the training device.
 
-First, each kind of operation is run forward and backward alone, on inputs that even bf16 holds
-exactly. Rounding errors then stay small, so a large error means a real fault. Second, a whole small
-network is run in fp32. This catches faults between operations, as in in-place sums or changes of
-memory format.
+Results on the device are compared with float64 results from the CPU, in two parts:
+
+1. Each kind of operation is run forward and backward alone. Its inputs are exact even in bf16, so
+   rounding errors stay small and a large error means a real fault.
+2. A whole small network is run in fp32. This catches faults that arise between operations, for
+   example in in-place sums or in changes of memory format.
 """
 
 import copy
@@ -40,7 +42,7 @@ class _FunctionModule(nn.Module):
 
 
 class _ScaleOnlyNorm(nn.Module):
-    """BatchNorm with a scale but no bias, which a supernet uses to weight candidate operations."""
+    """BatchNorm with a learnt scale but no bias, to test the variant that supernets use."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -130,9 +132,9 @@ def _exact_input(shape: tuple[int, ...]) -> Tensor:
 
 
 def _forward_backward(operation: nn.Module, x: Tensor, context: Any) -> list[Tensor]:
-    """Run `operation` forward and backward, and return the output and all gradients in float64.
+    """Run `operation` forward on `x` inside `context`, such as autocast, and then run backward.
 
-    The input's gradient comes first, followed by the parameters' gradients.
+    Returns [output, gradient of `x`, *gradients of the parameters], in float64 on the CPU.
     """
     x = x.detach().requires_grad_()
     with context:
@@ -147,9 +149,9 @@ def _forward_backward(operation: nn.Module, x: Tensor, context: Any) -> list[Ten
 
 
 def _operation_mismatch(case: _OperationCase, device: torch.device, precision: str) -> str | None:
-    """Compare one operation's output and gradients on `device` with float64 on the CPU.
+    """Run one operation on `device` and in float64 on the CPU, and compare outputs and gradients.
 
-    Returns a description of the mismatch, or None if they agree.
+    Returns a description of the mismatch, or None if the two runs agree.
     """
     operation, dtype = copy.deepcopy(case.operation), DTYPES[precision]
     for parameter in operation.parameters():
@@ -176,10 +178,10 @@ def _operation_mismatch(case: _OperationCase, device: torch.device, precision: s
 
 
 def _network_mismatch(network: nn.Module, images: Tensor, device: torch.device) -> str | None:
-    """Compare a whole network's fp32 gradient on `device` with float64 on the CPU.
+    """Backpropagate in fp32 on `device` and in float64 on the CPU, and compare the gradients.
 
-    Returns a description of the mismatch, or None if they agree. `network` must start on the CPU,
-    and is moved to `device`.
+    Returns a description of the mismatch, or None if the two gradients agree. `network` must start
+    on the CPU, and is moved to `device`.
     """
     reference = copy.deepcopy(network).double().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
@@ -203,9 +205,10 @@ def self_test(
     device: torch.device,
     precision: str,
 ) -> int:
-    """Raise a UsageError if an operation of the network gives wrong results on `device`.
+    """Raise a UsageError if any operation of the network `spec` gives wrong results on `device`.
 
-    Returns the number of operations tested. `build` must create the network on the CPU.
+    The reference is a float64 run on the CPU. `build` must create the network on the CPU. Returns
+    the number of operations tested.
     """
 
     def images(count: int, side: int) -> Tensor:

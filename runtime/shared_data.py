@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def data_paths(options: DataOptions) -> DataPaths:
-    """Return the data set's location from `options`, or by default that of the built-in sample."""
+    """Return the data set paths in `options`, or the path of the bundled sample if none is set."""
     paths = DataPaths(
         options.data,
         options.train_dir,
@@ -44,7 +44,11 @@ def data_paths(options: DataOptions) -> DataPaths:
 
 
 def data_flags(options: SharedOptions) -> list[str]:
-    """Return the flags that give another command the same data and user-defined operations."""
+    """Format the data options and --operations in `options` as a list of command-line arguments.
+
+    Another hvdarts command that is given these arguments reads the same data, and loads the same
+    user-defined operations. Options at their default values are left out.
+    """
     names = [field.name for field in fields(DataPaths) if hasattr(options, field.name)]
     chosen = {name: getattr(options, name) for name in (*names, "operations")}
     changed = {
@@ -60,9 +64,9 @@ def data_flags(options: SharedOptions) -> list[str]:
 def open_on_all_ranks(
     world: World, paths: DataPaths, read: Callable[[DataPaths, ListingIndex], T]
 ) -> T:
-    """Call `read` to open the data on every rank, and return this rank's result.
+    """Call `read` on every rank to open the data at `paths`, and return this rank's result.
 
-    Rank 0 goes first, and sends the others its listing of the data folders. They then need to scan
+    Rank 0 reads first, and sends its list of the files to the other ranks. Those ranks then rescan
     only the folders that differ from rank 0's.
     """
     index = paths.index() if world.is_main else None
@@ -94,11 +98,13 @@ def open_shared_dataset(
     seen: UsedImages = UsedImages(),
     use: TaskSplitter | None = None,
 ) -> Dataset:
-    """Open the data set on every rank, and check that all ranks see the same images.
+    """Open and return the data set on every rank, after checking that all see the same images.
 
-    All ranks must call this with the same arguments. When a run is resumed, `run` describes its
-    original training/validation split. `seen` identifies images that earlier runs learnt from,
-    which must not be validated on. `use` is passed to `open_dataset` as its `task_splitter`.
+    All ranks must call this with the same arguments.
+
+    - `run` describes a resumed run's training/validation split, so that the split is repeated.
+    - `seen` identifies images that earlier runs trained on. They are kept out of validation.
+    - `use` replaces both splits with parts of the training images, as an architecture search needs.
     """
     paths = replace(data_paths(options), training_only=use is not None)
     dataset = open_on_all_ranks(

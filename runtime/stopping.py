@@ -19,9 +19,9 @@ _FILE_POLL_SECONDS = 0.2  # A network file system makes each check slow.
 
 
 def control_folder() -> Path | None:
-    """Return the folder through which the wrapper scripts/launch.py and the ranks communicate.
+    """Return the temporary folder in which scripts/launch.py and the ranks leave each other files.
 
-    Returns None if the run was started without that wrapper.
+    Returns None if the run was not started through scripts/launch.py.
     """
     folder = os.environ.get("HVDARTS_CONTROL")
     return Path(folder) if folder else None
@@ -59,7 +59,8 @@ class StopRequests:
     """A context manager that records requests to stop, so that the training loop can save first.
 
     A request is SIGTERM, SIGINT or SIGUSR1, the creation of `stop_file`, or the passing of
-    `deadline`. Within the block, those signals do not end the process. The loop polls `reason`.
+    `deadline`. Within the `with` block, those signals do not end the process. The training loop
+    calls `reason()` to learn whether a request has arrived.
     """
 
     def __init__(self, stop_file: Path | None, deadline: float | None) -> None:

@@ -1,4 +1,7 @@
-"""Ends a rank that has stopped making progress. Under Gloo, a deadlock would last for ever."""
+"""A watchdog that ends a rank if it stops making progress, as in a deadlocked collective.
+
+Gloo would not end such a deadlock by itself.
+"""
 
 import faulthandler
 import os
@@ -39,9 +42,10 @@ class Watchdog:
         self.expect("start-up", slow=True)
 
     def expect(self, activity: str, slow: bool = False) -> None:
-        """Announce the next activity, such as "step 9", and restart the timer for it.
+        """Restart the watchdog's timer, and name the `activity` about to begin, such as "step 9".
 
-        A `slow` activity is allowed --start-timeout seconds instead of --timeout.
+        The process is ended unless this is called again within --timeout seconds, or within
+        --start-timeout seconds if `slow` is true.
         """
         self._waiting = (time.monotonic() + self.limits[slow], activity, slow)
 
