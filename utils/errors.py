@@ -1,4 +1,4 @@
-"""The exceptions that users see as a single message, and helpers that word such messages."""
+"""Exceptions that are shown to the user without a traceback, and helpers for their messages."""
 
 import difflib
 import importlib.util
@@ -20,17 +20,23 @@ class UsageError(Exception):
 
 
 class RankLost(Exception):
-    """Raised when a collective cannot finish, with Horovod's or torch.distributed's message."""
+    """Raised when a collective cannot finish, usually because another rank has died.
+
+    Its text is the error message from Horovod or torch.distributed.
+    """
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """Return " Did you mean …?" when something in `known` is close to `word`."""
+    """Return " Did you mean X?", where X is the entry of `known` spelt most like `word`.
+
+    Returns "" if no entry is close.
+    """
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.8)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def join_first(names: Iterable[object], limit: int = 5) -> str:
-    """Join the first few names with commas, and say how many more there are."""
+    """Join the first `limit` names with commas, and count the rest, as in "a, b and 3 more"."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
@@ -41,9 +47,9 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape the control characters and undecodable bytes in `text`.
+    """Return `text` with control characters and undecodable bytes replaced by backslash escapes.
 
-    Printing a single undecodable byte would stall horovodrun's output.
+    horovodrun stops relaying a rank's output if that output contains an undecodable byte.
     """
     return re.sub(
         "[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text

@@ -24,7 +24,10 @@ def sync_folder(folder: Path) -> None:
 
 @contextmanager
 def open_atomically(path: Path) -> Iterator[BinaryIO]:
-    """Open a temporary file, and rename it to `path` once it is complete and on disk."""
+    """Yield a temporary file to write, and rename it to `path` if the `with` block succeeds.
+
+    The data is flushed to disk before the rename, so a crash never leaves `path` half written.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -55,11 +58,12 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def try_lock(file: BinaryIO) -> bool | None:
-    """Try to lock `file` until it is closed, and return whether that succeeded.
+    """Try to lock `file` exclusively, without waiting. Closing the file releases the lock.
 
-    Return None if the file system has no locks. This is a POSIX record lock, which works over NFS,
-    ends with its process and is not passed to child processes.
+    Returns True on success, False if another process holds the lock, and None if the file system
+    does not support locks.
     """
+    # A POSIX record lock works over NFS, ends with its process and is not passed to children.
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -83,7 +87,10 @@ def cache_folder() -> Path:
 
 @contextmanager
 def reporting_write_errors(path: Path) -> Iterator[None]:
-    """Create the parent folder of `path`, and turn an OSError in the block into a UsageError."""
+    """Wrap a `with` block that writes `path`, turning any OSError into a readable UsageError.
+
+    The parent folder of `path` is created first.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -103,7 +110,8 @@ def write_result(path: Path, content: bytes | str) -> None:
 def require_writable(path: Path, flag: str) -> None:
     """Raise a UsageError if `path` cannot be written, so that a command can fail early.
 
-    The check leaves no file behind. `flag` is the flag that gave the path, for the message.
+    The check leaves no file behind. The error message quotes `flag`, the command-line flag with
+    which the user gave the path.
     """
     folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
     if os.path.isdir(path):

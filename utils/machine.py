@@ -32,20 +32,20 @@ def die_with_parent() -> None:
 
 
 def wait_until_fork_is_safe() -> None:
-    """Wait until it is safe to fork after a Horovod collective.
+    """Sleep briefly, so that it is safe to fork this process after a Horovod collective.
 
-    Just after each collective, Horovod's thread enters Python and briefly holds an internal lock
-    other than the GIL. A child that is forked at that moment hangs before it runs any code.
+    Just after each collective, Horovod's background thread briefly holds a lock inside the Python
+    interpreter. A child forked at that moment inherits the held lock, and hangs.
     """
     time.sleep(0.05)
     sys._current_frames()  # Waits for that lock.
 
 
 def keep_freed_memory() -> None:
-    """Tell glibc to keep large freed blocks for reuse.
+    """Tell glibc's malloc to keep large freed blocks of memory for reuse.
 
-    By default it returns them to the kernel at once, and every activation and image then pays for
-    new, zeroed pages.
+    By default, glibc returns such blocks to the kernel at once. Allocating the next large tensor is
+    then slow, because the kernel must supply and zero new pages.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         trim_threshold, mmap_max = -1, -4

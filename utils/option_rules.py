@@ -1,7 +1,7 @@
-"""Labels for command-line options, which say how each option is treated.
+"""Enums that are attached to command-line options to say how each option is treated.
 
-`Resume` says whether an option may change when a run is resumed. `Compare` says whether a change
-makes two runs different experiments. Other code finds the options with a label by `options_with`.
+`Resume` says whether an option may change when a run is resumed. `Compare` says whether two runs
+that differ in the option are different experiments. `Trait` marks other special cases.
 """
 
 from enum import Enum, auto
@@ -31,7 +31,7 @@ class Resume(Enum):
 
 
 class Compare(Enum):
-    """Whether two runs that differ in an option are different experiments."""
+    """Whether runs that differ in a given command-line option count as different experiments."""
 
     BY_VALUE = auto()  # They are.
     BY_EFFECT = auto()  # They are if the effect differs, such as the size of a micro-batch.
@@ -40,7 +40,10 @@ class Compare(Enum):
 
 
 class Trait(Enum):
-    """Labels for options that need special handling, such as being scaled along with --epochs."""
+    """Labels for command-line options that need special handling.
+
+    For example, one label marks counts that are rescaled when the user changes --epochs.
+    """
 
     # Start-up reads the option before it opens the data, so --resume restores it first.
     NEEDED_AT_START = auto()

@@ -26,7 +26,7 @@ _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", 
 
 @dataclasses.dataclass(frozen=True)
 class OptionSpec:
-    """The declaration of one command-line option: its help text, allowed values and handling."""
+    """Describes one command-line option: its help text, allowed values and rules for resuming."""
 
     help: str
     rules: frozenset[Rule] = frozenset()  # One `Resume`, one `Compare`, and any traits.
@@ -43,11 +43,11 @@ class OptionSpec:
 
 
 def option(default: T, help: str, *rules: Rule, **details: Any) -> T:
-    """Declare a dataclass field that is also a command-line flag.
+    """Return a dataclass field that also defines a command-line flag.
 
-    `details` are fields of `OptionSpec`, such as `choices` or `min`. By default, the option cannot
-    change when a run is resumed, and runs that differ in it count as different experiments. `rules`
-    override those defaults.
+    `details` are keywords of `OptionSpec`, such as `choices` or `min`. By default, the option may
+    not change when a run is resumed, and two runs that differ in it count as different experiments.
+    Pass `rules`, such as `Resume.MAY_CHANGE`, to override these two defaults.
     """
     one_of_each = {type(rule): rule for rule in (Resume.FIXED, Compare.BY_VALUE, *rules)}
     traits = [rule for rule in rules if isinstance(rule, Trait)]
@@ -57,9 +57,9 @@ def option(default: T, help: str, *rules: Rule, **details: Any) -> T:
 
 @functools.cache
 def _declarations(cls: type) -> dict[str, OptionSpec]:
-    """Map each option of the dataclass `cls` to its help text, limits and rules.
+    """Map the name of each option in the dataclass `cls` to its help text, limits and rules.
 
-    A field that a subclass redefines without `option(...)` keeps those of the base class.
+    If a subclass overrides only an option's default value, the base class's entry is used.
     """
     return {
         name: field.metadata["flag"]
@@ -80,9 +80,9 @@ def options_with(cls: type, *rules: Rule) -> frozenset[str]:
 
 
 def extract_options(cls: type[T], options: object) -> T:
-    """Build the dataclass `cls` from the attributes of `options` that have the same names.
+    """Return an instance of the dataclass `cls`, with each field copied from `options` by name.
 
-    A field that `options` lacks keeps its default.
+    A field for which `options` has no attribute keeps its default.
     """
     return cls(**{name: getattr(options, name) for name in _fields(cls) if hasattr(options, name)})
 
@@ -105,7 +105,10 @@ def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
 
 
 def _element_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
-    """Return a field's scalar type, and whether the field is a tuple of such scalars."""
+    """Return (scalar type, whether it is a tuple) for a dataclass field's annotation.
+
+    For example, `tuple[int, ...]` gives (int, True), and `float | None` gives (float, False).
+    """
     annotation: Any = field.type
     if isinstance(annotation, types.UnionType):
         annotation = typing.get_args(annotation)[0]
@@ -114,9 +117,9 @@ def _element_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
 
 
 def _check_scalar(value: Any, kind: type, flag: OptionSpec, where: str) -> Any:
-    """Convert `value` to the type `kind`, check it against the limits in `flag`, and return it.
+    """Convert `value` to the type `kind`, check the choices and bounds in `flag`, and return it.
 
-    `where` names the flag in error messages.
+    A bad value raises a UsageError whose message starts with `where`, such as "--epochs".
     """
     wrong_type = UsageError(f"{where} takes {_TYPE_NAMES[kind]}, not {str(value)[:80]!r}.")
     if kind in (int, float) and type(value) in (str, int, float):
@@ -149,9 +152,10 @@ def _check_scalar(value: Any, kind: type, flag: OptionSpec, where: str) -> Any:
 
 
 def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
-    """Convert `value` to the type of the option `field`, check its limits, and return it.
+    """Convert `value` to the type of the dataclass `field`, check its bounds, and return it.
 
-    If the option is a tuple, text such as "1,2" is split at its commas.
+    If the field holds a tuple, text such as "1,2" is split at its commas. A bad value raises a
+    UsageError whose message starts with `where`, such as "--epochs".
     """
     kind, is_tuple = _element_type(field)
     flag = field.metadata["flag"]
@@ -165,9 +169,10 @@ def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
 
 
 def _check_schedule(parts: list[Any], flag: OptionSpec, where: str) -> tuple[str, ...]:
-    """Check a schedule such as `0.25 3:0.01`, and return its entries as normalised strings.
+    """Validate an option value that changes by epoch, and return its `parts` as uniform strings.
 
-    That example means 0.25 at first, and 0.01 after three epochs.
+    For example, ["0.25", "3:0.01"] means 0.25 at first, and 0.01 after three epochs. The epochs
+    must rise, and each value must be within the bounds in `flag`.
     """
     pairs = []
     for part in parts:
@@ -205,13 +210,13 @@ class OptionParser(argparse.ArgumentParser):
         help_pages: Mapping[str, type] = {},
         defaults: Mapping[str, Any] = {},
     ) -> None:
-        """Add a flag for each field of the dataclass `cls`.
+        """Create a parser with a flag for each field of the dataclass `cls`.
 
         - `refused` maps each unsupported flag to advice on what to pass instead.
-        - `positional` is the name of the positional arguments in --help, if there are any.
-        - `help_pages` maps a flag such as --help-exchange to a base class of `cls`. That flag lists
-          the base class's options, and --help leaves them out.
-        - `defaults` are shown in --help in place of the defaults of `cls`.
+        - `positional` is the name that --help shows for positional arguments, if there are any.
+        - `help_pages` maps an extra help flag, such as --help-exchange, to a base class of `cls`.
+          The options of that base class are listed by the extra flag instead of by --help.
+        - `defaults` are the default values to show in --help, in place of those in `cls`.
         """
         super().__init__(
             prog=prog,
@@ -263,7 +268,7 @@ class OptionParser(argparse.ArgumentParser):
         raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
 
     def parse_options(self, argv: Sequence[str]) -> dict[str, Any]:
-        """Return the checked value of each option that `argv` sets. Defaults are left out.
+        """Parse and validate `argv`, and return {option name: value} for the flags that it sets.
 
         Positional arguments are returned under the key "words".
         """
@@ -306,18 +311,22 @@ def load_toml(path: Path) -> dict[str, Any]:
 
 
 def option_aliases(cls: type) -> dict[str, str]:
-    """Map each option's name and aliases to the option's name."""
+    """Map every accepted name of each option in the dataclass `cls` to that option's field name."""
     fields = _fields(cls).items()
     return {alias: n for n, f in fields for alias in (n, *f.metadata["flag"].aliases)}
 
 
 def check_value(cls: type, name: str, value: Any, where: str) -> Any:
-    """Convert and check a value for one option of `cls`. `where` names its source in errors."""
+    """Return `value` converted to the type of the option `name` in the dataclass `cls`.
+
+    An invalid value raises a UsageError. `where` tells the user where the value came from, such as
+    "epochs in config.toml".
+    """
     return _convert(_fields(cls)[name], value, where)
 
 
 def read_toml(cls: type, path: Path) -> dict[str, Any]:
-    """Return the checked options of `cls` that a TOML file sets."""
+    """Read a TOML file of options, validate it against the dataclass `cls`, and return a dict."""
     return check_table(cls, load_toml(path), path)
 
 

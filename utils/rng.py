@@ -54,9 +54,10 @@ def _hashes(keys: tuple[int, ...], items: np.ndarray) -> np.ndarray:
 
 
 def uniform(keys: tuple[int, ...], items: np.ndarray, count: int) -> np.ndarray:
-    """Return `count` uniform random numbers in [0, 1) for each item, as one row per item.
+    """Return a (len(items), count) array of uniform random numbers in [0, 1).
 
-    A row depends only on `keys` and its item.
+    `items` holds integer ids. Row i is computed by hashing `items[i]` with `keys`, such as the seed
+    and the epoch, so it does not depend on the other items.
     """
     columns = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
     bits = _mix(_hashes(keys, items)[:, None] + columns)

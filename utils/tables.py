@@ -1,4 +1,4 @@
-"""Escapes users' text for the CSV, Markdown and LaTeX tables that we write."""
+"""Escapes text so that it can be put safely into a cell of a CSV, Markdown or LaTeX table."""
 
 import re
 import unicodedata

@@ -14,12 +14,10 @@ _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
+# Detecting a data set's format skips files that raise other errors. It must report this error
+# instead, since the file may hold the labels.
 class UndecodableFile(UsageError):
-    """Raised when a text file is not valid in the expected encoding.
-
-    It has its own type so that the detection of a data set's format can report it instead of
-    skipping the file, which may hold the labels.
-    """
+    """Raised when a text file is not valid in the expected encoding."""
 
 
 class _EncodingChoice(NamedTuple):
@@ -38,10 +36,11 @@ def _is_text_encoding(name: str) -> bool:
 
 @contextmanager
 def encoded_as(encoding: str | None, lenient: bool = False) -> Iterator[None]:
-    """Make `read_text` and `read_start` use `encoding`, the user's --encoding, within the block.
+    """Within the `with` block, make this module's functions decode text files as `encoding`.
 
-    A file that starts with a byte order mark is still decoded as the mark says. `lenient` ignores a
-    UTF-8 mark, so that older runs can be resumed with their labels read as before.
+    A byte order mark at the start of a file overrides `encoding`. With `lenient`, a UTF-8 mark does
+    not override it. That is how earlier versions of hvdarts read files, and resuming their runs
+    requires it.
     """
     if encoding is not None and not _is_text_encoding(encoding):
         raise UsageError(
