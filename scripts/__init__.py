@@ -1,1 +1,1 @@
-"""Set-up scripts, the launch wrapper and cluster job templates. They do not import hvdarts."""
+"""Scripts that install dependencies and launch jobs on clusters. They do not import hvdarts."""

@@ -96,7 +96,8 @@ class HorovodBuild:
     def key(self) -> str:
         """Return a name that identifies this build's settings, such as "gloo.nccl.h<hash>".
 
-        It names the build's cache folder, and follows the "+" in the wheel's version.
+        The name is used for the folder that caches the wheel, and as a suffix of the wheel's
+        version, as in "0.28.1+gloo.nccl.h<hash>".
         """
         build_hash = hashlib.sha256(json.dumps([asdict(self), self.edits]).encode()).hexdigest()
         parts = ["gloo"]
@@ -133,7 +134,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 def installed_key() -> str:
     """Return the part after "+" in the installed Horovod's version, or "" if there is none.
 
-    This script puts a name for the build's settings there.
+    In a Horovod built by install_horovod.py, that part identifies the build's settings.
     """
     try:
         return importlib.metadata.version("horovod").partition("+")[2]
@@ -142,7 +143,11 @@ def installed_key() -> str:
 
 
 def describe_build(args: argparse.Namespace) -> HorovodBuild:
-    """Decide what to build, from the flags, the installed torch and any installed Horovod."""
+    """Return the settings to build Horovod with, such as whether to include NCCL and MPI.
+
+    The flags in `args` decide first. Otherwise NCCL is included if a GPU is visible, and NCCL and
+    MPI are each kept if the installed Horovod has them.
+    """
     if importlib.util.find_spec("torch") is None:
         raise InstallError("torch is not installed. Run: pip install -r requirements.txt")
     import torch
@@ -218,8 +223,8 @@ def query_nvcc(nvcc: Path, flag: str) -> str:
 def check_toolkit(build: HorovodBuild, nvcc: Path) -> None:
     """Check that nvcc matches torch's CUDA version and supports the requested GPU architectures.
 
-    An unsupported architecture is an error. A different version is only a warning, because Horovod
-    links a separate copy of the CUDA runtime.
+    An unsupported architecture raises an InstallError. A different CUDA version only prints a
+    warning, since Horovod uses its own copy of the CUDA runtime and usually still works.
     """
     release = re.search(r"release ((\d+)\.\d+)", query_nvcc(nvcc, "--version"))
     fix = f"Set CUDA_HOME to a CUDA {build.cuda} toolkit (on a cluster: module avail cuda)"
@@ -240,7 +245,7 @@ def check_toolkit(build: HorovodBuild, nvcc: Path) -> None:
 
 
 def visible_gpus() -> dict[str, int]:
-    """Return the compute capability of each visible GPU model, by name."""
+    """Map the name of each visible GPU model to its compute capability, written as 86 for 8.6."""
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -273,9 +278,9 @@ def nvidia_wheel_folders() -> list[Path]:
 
 
 def compiler_flags() -> str:
-    """Return CXXFLAGS, extended to include three standard headers that Horovod's source forgets.
+    """Return $CXXFLAGS plus `-include` flags for three standard C++ headers.
 
-    Horovod relies on other headers to include these three, which stopped working in GCC 13.
+    Horovod's source uses these headers without including them, which fails from GCC 13 on.
     """
     headers = ("cstdint", "stdexcept", "string")
     return " ".join([os.environ.get("CXXFLAGS", ""), *(f"-include {name}" for name in headers)])
@@ -328,7 +333,7 @@ def build_environment(build: HorovodBuild, scratch: Path) -> dict[str, str]:
 
 
 def pip(*arguments: str | Path, log: Path, env: dict[str, str] | None = None) -> None:
-    """Run pip, and write its output to `log`. If pip fails, raise an InstallError quoting it."""
+    """Run pip, and write its output to `log`. On failure, raise an InstallError with its errors."""
     command = [sys.executable, "-m", "pip", *map(str, arguments)]
     with log.open("w") as output:
         failed = subprocess.run(command, stdout=output, stderr=output, env=env).returncode

@@ -50,9 +50,9 @@ def is_torchrun(command: List[str]) -> bool:
 
 
 def relay_torchrun_errors(lines: Iterable[bytes]) -> None:
-    """Copy torchrun's stderr to ours, but drop torchrun's own traceback about a failed rank.
+    """Copy `lines`, torchrun's stderr, to this process's stderr, without torchrun's own traceback.
 
-    The ranks' tracebacks are kept.
+    That traceback says only that a rank failed. The ranks' own tracebacks are kept.
     """
     held: List[bytes] = []
     for line in lines:
@@ -67,9 +67,9 @@ def relay_torchrun_errors(lines: Iterable[bytes]) -> None:
 
 
 def relay_horovodrun_errors(lines: Iterable[bytes]) -> None:
-    """Copy horovodrun's stderr to ours, except for the traceback that it prints when a rank fails.
+    """Copy `lines`, horovodrun's stderr, to this process's stderr, without horovodrun's traceback.
 
-    That traceback would only bury the rank's error message.
+    horovodrun prints that traceback when a rank fails, and it would bury the rank's own message.
     """
     held: List[bytes] = []
     for line in lines:
@@ -88,9 +88,10 @@ def write_stderr(raw: bytes) -> None:
 
 
 def with_launcher_defaults(command: List[str]) -> List[str]:
-    """Add --gloo and a longer start timeout to a horovodrun command, unless the user chose others.
+    """Return a horovodrun `command` with --gloo and a 600 s start timeout added as defaults.
 
-    A Horovod built with MPI would otherwise use MPI, and a cluster needs time to start.
+    Without --gloo, a Horovod built with MPI would use MPI. The timeout gives a large cluster time
+    to start. Commands other than horovodrun are returned unchanged.
     """
     if not is_horovodrun(command):
         return command
@@ -101,9 +102,9 @@ def with_launcher_defaults(command: List[str]) -> List[str]:
 
 
 def terminate_with_wrapper() -> None:
-    """Ask Linux to send the calling process SIGTERM when its parent, the wrapper, dies.
+    """Ask Linux to send the calling process SIGTERM when its parent process, launch.py, dies.
 
-    Otherwise the job would keep running unnoticed after the wrapper is killed.
+    Otherwise the training job would keep running unnoticed after launch.py is killed.
     """
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
@@ -120,7 +121,10 @@ def read_status(folder: Path) -> Dict[str, Any]:
 
 
 def record_failure(status: Dict[str, Any], code: int) -> None:
-    """Mark a run as failed in its status.json, after rank 0 was killed before it could do so."""
+    """Set the state in a run's status.json to "failed", for a run that was killed without warning.
+
+    `status` is the last status that the run wrote, and `code` is the job's exit code.
+    """
     path = Path(status["folder"], "status.json")
     reason = f"The job ended with exit code {code} and no message: it was killed or out of memory."
     if read_status(path.parent).get("pid") == status["pid"]:
@@ -132,9 +136,10 @@ def record_failure(status: Dict[str, Any], code: int) -> None:
 
 
 def supervise(command: List[str], control: Path) -> int:
-    """Run `command`, turn signals into requests to stop, and return the wrapper's exit code.
+    """Run the training `command`, and on a signal ask its ranks to save and stop.
 
-    `control` is the scratch folder through which the wrapper and the ranks communicate.
+    The request and the ranks' status pass through files in the folder `control`. Returns an exit
+    code: 0 finished, 75 stopped early, 2 bad input, 1 failed.
     """
     received: List[int] = []
     torchrun = is_torchrun(command)
