@@ -59,23 +59,27 @@ class LoadedSupernet(nn.Module):
 
 
 def load_supernet(
-    run: str | Path, operations: str | Path | None = None, method: str | Path | None = None
+    run: str | Path,
+    operations: str | Path | None = None,
+    method: str | Path | None = None,
+    *,
+    accept_changed_code: bool = False,
 ) -> LoadedSupernet:
     """Load the supernet of a search, on the CPU and in evaluation mode.
 
     `run` is the search's run folder or one of its checkpoints. `operations` and `method` are the
     Python files, if any, that were given to search.py as --operations and --method. The method's
-    file is needed only if it changes the supernet's layers. Bad input raises a
-    `hvdarts.models.ModelError`.
+    file is needed only if it changes the supernet's layers. Set `accept_changed_code` to use
+    files that were edited after the search. Bad input raises a `hvdarts.models.ModelError`.
     """
     try:
-        return _load_supernet(run, operations, method)
+        return _load_supernet(run, operations, method, accept_changed_code)
     except UsageError as error:
         raise ModelError(str(error)) from None
 
 
 def _load_supernet(
-    run: str | Path, operations: str | Path | None, method: str | Path | None
+    run: str | Path, operations: str | Path | None, method: str | Path | None, accepted: bool
 ) -> LoadedSupernet:
     """Rebuild a search's supernet from its checkpoint, and load the stored weights into it."""
     checkpoint = read_search_checkpoint(run)
@@ -86,11 +90,11 @@ def _load_supernet(
         file = read_operations(operations)
         if not file:
             raise network.operations.missing_error(run)
-        check_code_change(file.changes_since(network.operations), str(operations), run, False)
+        check_code_change(file.changes_since(network.operations), str(operations), run, accepted)
         network = replace(network, operations=replace(file, names=network.operations.names))
     if options.method == USER_METHOD and method:
         _, hashes = import_method_file(str(method))
-        check_code_change(changed_files(provenance.method, hashes), str(method), run, False)
+        check_code_change(changed_files(provenance.method, hashes), str(method), run, accepted)
         options = replace(options, method_file=str(method))
     elif options.method == USER_METHOD:
         options = replace(options, method=DEFAULT_METHOD, method_file=None)

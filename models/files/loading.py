@@ -132,7 +132,7 @@ def check_code_change(changes: list[str], flag: str, source: object, accepted: b
         raise ModelError(
             f"{flag} is not the code that {source} was made with: {', '.join(changes)} changed. "
             "Restore the earlier code. If the change is meant, add --accept-changed-code, which "
-            "records it."
+            "records it (in Python, pass accept_changed_code=True)."
         )
     return [f"code changed: {', '.join(changes)}"] if changes else []
 

@@ -103,7 +103,12 @@ def _importing_from(folder: Path, hashes: dict[Path, str]) -> Iterator[None]:
     importlib.invalidate_caches()
     siblings = {module.name for module in pkgutil.iter_modules([str(folder)])}
     siblings -= {*sys.stdlib_module_names, "__main__", "hvdarts"}
-    shadowed = _unload(lambda name: name in siblings and not _is_in_folder(name, folder))
+    subfolders = set(os.listdir(folder)) - {"hvdarts"}  # Packages that have no __init__.py.
+    # Also set aside the folder's modules that the caller has imported already, such as a notebook
+    # that uses the same helpers. They would not be imported again, and so would not be hashed.
+    shadowed = _unload(
+        lambda name: name in siblings or (name in subfolders and _is_in_folder(name, folder))
+    )
     loaded, search_path, bytecode_setting = set(sys.modules), sys.path[:], sys.dont_write_bytecode
     # `python train.py` puts the package's folder on the path. There, our `models/` would take
     # precedence over a user's `models/` that has no __init__.py.

@@ -1,10 +1,12 @@
 """Tests of user-defined search methods, and of the public API in `hvdarts.nas`."""
 
+import importlib
 import pickle
 import re
 import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -98,6 +100,9 @@ def test_user_method_resumes_exactly_and_only_from_a_named_file_with_the_same_co
     assert "Add --method mine.py" in error_message_of(
         capsys, search.main, "--resume", "run", "--data", photos
     )
+    without_method = [flag for flag in flags if flag not in ("--method", "mine.py")]
+    message = error_message_of(capsys, search.main, *without_method, "run")
+    assert "--method (mine.py there, darts here)" in message
     assert load_supernet("run").state["steps"] == 4 and not Path("imported").exists()
     assert "helper.py (was #" in error_message_of(capsys, search.main, *flags, "run")
     Path("helper.py").write_text("HEAT = 0.1")
@@ -106,6 +111,25 @@ def test_user_method_resumes_exactly_and_only_from_a_named_file_with_the_same_co
     states = (checkpoint(name)["task"]["architecture"] for name in ("run", "unbroken"))
     torch.testing.assert_close(*states, rtol=0, atol=0)
     assert list(resolve_arch("run").provenance.method) == ["moved.py", "helper.py"]
+
+
+def test_load_supernet_accepts_helpers_that_the_caller_has_already_imported(photos, monkeypatch):
+    Path("mine.py").write_text("import layers.scale\n" + STATEFUL)
+    Path("helper.py").write_text("HEAT = 0.1")
+    Path("layers").mkdir()
+    Path("layers/scale.py").write_text("SCALE = 2")
+    flags = [*SMALL, *FEW_CANDIDATES, "--nodes", 1, "--data", photos, "--save", "run"]
+    search_here(*flags, "--method", "mine.py", "--max-steps", 1)
+    Path("mine.py").rename("moved.py")  # Otherwise the search's import of the file is reused.
+    monkeypatch.syspath_prepend(Path.cwd())
+    with mock.patch.dict(sys.modules):
+        helper, _ = map(importlib.import_module, ("helper", "layers.scale"))
+        assert load_supernet("run", method="moved.py").state["steps"] == 1
+        assert sys.modules["helper"] is helper
+        Path("helper.py").write_text("HEAT = 0.2")
+        with pytest.raises(ModelError, match=r"helper\.py \(was #.*accept_changed_code=True"):
+            load_supernet("run", method="moved.py")
+        assert load_supernet("run", method="moved.py", accept_changed_code=True).state["steps"] == 1
 
 
 LISTING = "    def __init__(self, *_):\n        self.seen = []\n"
