@@ -58,8 +58,8 @@ def departures(
     if math.isclose(options.warmup_epochs, scaled_warmup):
         others -= {"warmup_epochs"}
     comparisons += [
-        (flag_name(name), value, getattr(published, name))
-        for name, value in asdict(options).items()
+        (flag_name(name), options.format_option(name), published.format_option(name))
+        for name in asdict(options)
         if name in others
     ]
     return [

@@ -13,7 +13,7 @@ from hvdarts.config.papers import PAPER_SETTINGS, PaperSettings, SupersededRecip
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Compare, Resume, Trait
-from hvdarts.utils.options import option
+from hvdarts.utils.options import format_value, option
 
 RECIPES = (
     "msr-darts",
@@ -161,8 +161,8 @@ class NetworkOptions:
     )  # fmt: skip
     network: str | None = option(
         None,
-        "The stem and head around the cells. Default: cifar for images of 64 px or less, "
-        "otherwise imagenet.",
+        "The stem and head around the cells. Default: cifar if all image files have one size of "
+        "64 px or less, otherwise imagenet.",
         Trait.DEFINES_SUPERNET, choices=("imagenet", "cifar"),
     )  # fmt: skip
     init_channels: int = option(
@@ -388,8 +388,8 @@ class TechniqueOptions:
     )
     growth_epochs: int | None = option(
         None,
-        "Grow the images as in a run of this many epochs. Default: the --epochs of the first "
-        "launch.",
+        "With --start-size: the run length that the resizing schedule assumes. Default: the "
+        "--epochs with which the run was first started.",
         Resume.INHERITED, min=1,
     )  # fmt: skip
     schedule_version: int = option(
@@ -592,6 +592,10 @@ class ResolvedOptions(SharedOptions):
 
     def check(self) -> None:
         """Override this to raise a UsageError when a subclass's options conflict."""
+
+    def format_option(self, name: str) -> str:
+        """Return the value of the option `name` as a user would type it."""
+        return format_value(getattr(self, name))
 
     def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
         """Return whether the run's data set is the same size as that of the paper it reproduces.

@@ -7,7 +7,7 @@ from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import DataTraits, check_options, resolve
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import NOT_CARRIED_OVER, UNCHANGEABLE, Resume, Trait
-from hvdarts.utils.options import extract_options, flag_name, format_value, options_with
+from hvdarts.utils.options import extract_options, flag_name, options_with
 
 
 @dataclass(frozen=True)
@@ -59,22 +59,21 @@ def resumed_options(
     inherited = {name: getattr(stored, name) for name in options_with(cls, Resume.INHERITED)}
     request = replace(request, inherited=first_launch.inherited | inherited)
     current = asdict(resolve(request, workers, traits))
-    original = asdict(
-        resolve(_as_first_launched(request, first_launch.flags), first_launch.workers, traits)
-    )
-    named = set(request.user_values) | (
-        {"peak_lr"} if "learning_rate" in request.user_values else set()
-    )
+    first_request = _as_first_launched(request, first_launch.flags)
+    original = resolve(first_request, first_launch.workers, traits)
+    named = set(request.user_values)
+    if "learning_rate" in named:
+        named.add("peak_lr")
     # With --resume, the options that the command leaves out keep their stored values.
     requested = set(current) if request.resume_from is None else named
 
     # A command matches if it gives the stored value now, or would have at the first launch.
     fixed = options_with(cls, *UNCHANGEABLE)
     differing = [
-        f"{_flag_for(name, request)} ({format_value(value)} there, {format_value(original[name])} "
-        "here)"
+        f"{_flag_for(name, request)} ({stored.format_option(name)} there, "
+        f"{original.format_option(name)} here)"
         for name, value in asdict(stored).items()
-        if name in requested & fixed and value not in (current[name], original[name])
+        if name in requested & fixed and value not in (current[name], getattr(original, name))
     ]
     if "epochs" in requested and current["epochs"] < stored.epochs:
         differing.append(

@@ -98,10 +98,10 @@ def score_warning(
     if not _is_near_chance(top1, chance, images):
         return None
     return (
-        f"A top-1 of {top1:.2f}% is near chance ({chance:.2f}%). The usual causes: labels "
-        "that belong to other images; another order of classes (--class-order) or other --mean, "
-        "--std or --image-size than in training; another --arch; too little training, or too "
-        "high a learning rate."
+        f"A top-1 of {top1:.2f}% is near chance ({chance:.2f}%). The usual causes are too "
+        "little training, too high a learning rate, or labels that belong to other images. For a "
+        "checkpoint of another program, also check --arch, --class-order, --mean, --std and "
+        "--image-size."
     )
 
 

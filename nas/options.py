@@ -140,8 +140,8 @@ class MethodOptions:
 
     method: str = option(
         DEFAULT_METHOD,
-        "The search method, or a file with one subclass of hvdarts.nas.Method. The recipe sets "
-        "it.",
+        "A file with one subclass of hvdarts.nas.Method, or the name of a built-in method, which "
+        "--recipe usually sets. DARTS's method is named gradient.",
         section="search", metavar="NAME|FILE.py",
     )  # fmt: skip
     method_file: str | None = option(
@@ -264,8 +264,13 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
         """The search method's display name: the value of --recipe, or of --method if overridden."""
         if self.method == read_recipe(self.recipe, SearchOptions).get("method", DEFAULT_METHOD):
             return self.recipe
-        names = {method: name for name, method in ALIASES.items()}
-        return Path(self.method_file or "").name or names.get(self.method, self.method)
+        return self.format_option("method")
+
+    def format_option(self, name: str) -> str:
+        if name != "method":
+            return super().format_option(name)
+        aliases = {method: alias for alias, method in ALIASES.items()}
+        return Path(self.method_file or "").name or aliases.get(self.method, self.method)
 
     def check(self) -> None:
         if self.train_portion + (self.arch_portion or 0) > 1 + 1e-9:

@@ -36,8 +36,11 @@ def plan_lines(experiment: Experiment, stages: SearchStages, budget: Budget | No
     options, spec, method_class = stages.options, experiment.network, stages.hooks.method_class
     space, alpha_training = options.first_space, "with no α"
     if method_class.learns:
-        alpha_training = f"{'second' if options.unrolled else 'first'} order, from epoch "
-        alpha_training += f"{options.arch_start_epoch + 1}, Adam at {options.arch_learning_rate:g}"
+        order = "second" if options.unrolled else "first"
+        alpha_training = (
+            f"α is trained from epoch {options.arch_start_epoch + 1} by Adam, with learning rate "
+            f"{options.arch_learning_rate:g} and the {order}-order gradient"
+        )
     code_hash = "".join(f" (#{sha[:8]})" for sha in list(experiment.provenance.method.values())[:1])
     lines = [
         f"Supernet: {spec.network}, width {spec.init_channels}, "

@@ -179,10 +179,12 @@ def collapse_advice(cells: Cells, options: ResolvedSearch) -> str:
     if options.has_budget:
         remedies.append("with a larger budget")
     if count_skips(cells) > 2:
-        remedies += ["with --max-skips 2, which needs no training", "for fewer --epochs"]
+        remedies.append("with fewer --epochs")
+        at_once = " To derive another cell at once, run this command again with --max-skips 2."
     else:
+        at_once = ""
         remedies.append("with more --epochs before --arch-start-epoch, since pooling wins early on")
-    return f"Such cells train badly. Search {', or '.join(remedies)}."
+    return f"Such cells train badly. Search again {', or '.join(remedies)}.{at_once}"
 
 
 def warning_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) -> list[str]:
@@ -248,7 +250,7 @@ def summary_lines(
         return []
     cells = Cells.from_dict(row["cells"])
     return [
-        "These scores are the supernet's. The cell has none until it is trained.",
+        "These accuracies are the supernet's. Train the cell to learn its accuracy.",
         *warning_lines(cells, options, search_warnings(options, progress, learns)),
         *cost_lines(row.get("costs", {})),
         *closing_lines(cells, options, traits, folder),

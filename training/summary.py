@@ -277,7 +277,7 @@ def describe_ending(
     if not was_finished:
         return "finished", reason, f"Finished: {reason}."
     flag = "--epochs" if all_epochs else "--max-steps"
-    return "finished", reason, f"Already finished: {reason}. To train on, raise {flag}."
+    return "finished", reason, f"Already finished: {reason}. To continue training, raise {flag}."
 
 
 def finished_run_warning(experiment: Experiment, progress: RunProgress) -> str | None:

@@ -321,8 +321,8 @@ def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
             optional=True,
             csv_order=3,
             has_interval=True,
-            explanation="Test interval: 95%, binomial (Clopper-Pearson), for the draw of test "
-            "images.",
+            explanation="Test interval: the 95% confidence interval (Clopper-Pearson) that follows "
+            "from the number of test images.",
         ),
         ReportColumn(
             "search_sd",
@@ -370,7 +370,7 @@ def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
             _search_hours,
             optional=True,
             csv_order=2,
-            explanation="Search device-hours: of one search.",
+            explanation="Search device-hours: the mean for one search.",
         ),
         ReportColumn("device_hours", "Device-hours", hours),
         *(_exchange_column(*column) for column in EXCHANGE_COLUMNS),

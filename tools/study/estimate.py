@@ -26,7 +26,7 @@ class RoundedEstimate:
     mebibytes: float
 
     def __str__(self) -> str:
-        return f"{format_duration(self.seconds)}, {self.mebibytes:,.1f} MiB"
+        return f"{format_duration(self.seconds)}, {self.mebibytes:,.1f} MiB on disk"
 
 
 class _Estimator:
@@ -105,7 +105,7 @@ def _describe_total(estimates: list[RoundedEstimate | None]) -> str:
         return "Their time and disk space are unknown."
     duration = format_duration(sum(estimate.seconds for estimate in known))
     size = sum(estimate.mebibytes for estimate in known)
-    text = f"One after another they take {duration}, and their checkpoints {size:,.1f} MiB"
+    text = f"One after another they take {duration}, and their checkpoints need {size:,.1f} MiB"
     unknown = len(estimates) - len(known)
     return f"{text}, not counting {unknown:,} run(s) with no estimate." if unknown else f"{text}."
 

@@ -46,7 +46,7 @@ def run_study(file: Path, options: StudyOptions) -> int | None:
     log, remaining = Log(), sum(bool(plan.remaining_runs(job)) for job in plan.jobs)
     with study_lock(plan):
         log.attach(folder / "study.log", [])
-    log.info(f"{remaining} of the {len(plan.jobs)} job(s) of {file} are left. Folder: {folder}")
+    log.info(f"Jobs left in {file}: {remaining} of {len(plan.jobs)}. Folder: {folder}")
     if not all(plan.is_tested(job, job.trainings[0]) for job in plan.jobs):
         log.info("With no test split, the table has validation scores. val_from_train makes one.")
     with StopRequests(None, find_deadline(None, time.monotonic())) as stop:
