@@ -119,13 +119,13 @@ class Augmenter:
     def _jitter(self, images: Tensor, plans: np.ndarray) -> Tensor:
         """Apply colour jitter and normalisation, and return the images as N × 3 × pixels.
 
-        `plans` has one row of random jitter parameters for each image. Its column HUE_POSITION says
-        whether the hue adjustment comes first, second, third or last. The caller must sort the
-        images and their rows by that column.
+        `plans` has one row of random jitter parameters for each image. The images and their rows
+        must already be sorted by the column HUE_POSITION.
         """
         # Each image is held as one row of pixels per channel, and changed in place.
         x = images.flatten(1, 2).mT.to(torch.float32, memory_format=torch.contiguous_format)
         device_plans = _to_device(x.device, plans).T[:, :, None, None]
+        # HUE_POSITION says whether the hue adjustment comes first, second, third or last.
         ends = plans[:, HUE_POSITION].searchsorted((0, 1, 2), side="right").tolist()
         for slot, selected in enumerate([slice(n, None) for n in ends] + [slice(n) for n in ends]):
             if slot == BLENDS // 2 and self.augmentation.jitter[3]:

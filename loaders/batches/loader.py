@@ -108,8 +108,8 @@ class BatchLoader:
             started = time.perf_counter()
 
     def close(self) -> None:
-        """Stop the DataLoader workers now. The garbage collector would take seconds for each."""
-        del self._loader
+        """Stop the DataLoader workers now, since leaving them to the garbage collector is slow."""
+        del self._loader  # The garbage collector would take seconds to stop each worker.
 
     def _to_device(self, batch: RawBatch) -> RawBatch:
         if self._stream is None:

@@ -74,10 +74,10 @@ class EpochSampler:
         return min(math.ceil(local_batch / self.max_micro_batch), local_batch // MIN_MICRO_BATCH)
 
     def micro_batch_counts_and_sizes(self) -> tuple[list[int], list[int]]:
-        """Return two sorted lists that describe how the ranks split a full global batch.
+        """Return the possible numbers of micro-batches per rank, and their possible sizes.
 
-        The first has the numbers of micro-batches that a rank may get, and the second has the sizes
-        that a micro-batch may have.
+        Both are sorted lists, for a full global batch. For example, ([2], [16, 17]) means that
+        every rank gets 2 micro-batches, of 16 or 17 images each.
         """
         shares = {self.global_batch // self.workers, -(-self.global_batch // self.workers)}
         counts = {share: self.micro_batch_count(share) for share in shares}

@@ -47,8 +47,8 @@ class RawBatch(NamedTuple):
 class BatchMaker(TorchDataset[RawBatch]):
     """A torch Dataset whose items are whole batches of decoded and cropped images.
 
-    If `timeout` (in seconds) is given, reads are retried during a storage outage, for at most a
-    quarter of the timeout. Otherwise an image whose read fails is marked as damaged at once.
+    `timeout` is in seconds. If it is given, a read that fails during a storage outage is retried
+    for at most a quarter of that time.
     """
 
     def __init__(

@@ -54,13 +54,13 @@ def _open_if_unchanged(
 ) -> FileIO:
     """Open the archive `files[number]`, or raise an OSError if it has been replaced.
 
-    `listed_stats` has each archive's stat result from when its images' byte offsets were loaded.
-    Those offsets would be wrong in a replaced file.
+    `listed_stats` holds an earlier `os.stat` result for each archive, to compare against.
     """
     file, before = FileIO(files[number]), listed_stats[number]
     now = os.fstat(file.fileno())
     # A file whose modification time alone has changed counts as the same file.
     is_other_file = now.st_ino != before.st_ino and now.st_mtime_ns != before.st_mtime_ns
+    # The images' byte offsets would be wrong in a replaced file.
     if is_other_file or now.st_size != before.st_size:
         file.close()
         raise OSError(errno.ESTALE, f"{files[number]} was replaced after this command started")

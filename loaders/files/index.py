@@ -79,10 +79,9 @@ class ListingIndex:
         return blocks
 
     def read_once(self, key: str, read: Callable[[], bytes]) -> bytes:
-        """Return the bytes received from another rank under `key`, or else the result of `read`.
+        """Return `read()`, or reuse the result that another rank has already sent for `key`.
 
-        The bytes are kept in `self.entries`, so that they can be sent to other ranks. They are
-        never saved to disk.
+        The result is stored in `self.entries` for sending to other ranks, but is not saved to disk.
         """
         self.entries[key] = self.shared.get(key) or ([], [read()])
         return self.entries[key][1][0]

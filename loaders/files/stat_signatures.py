@@ -66,11 +66,11 @@ def is_signature_reliable(status: os.stat_result) -> bool:
 
 
 def wait_until_stable(status: os.stat_result) -> bool:
-    """Return whether a file or folder is old enough that a new change would alter its time stamps.
+    """Return whether a file or folder is old enough for its time stamps to reveal the next change.
 
-    Two changes within one tick of the file system's clock get the same time stamp, so anything
-    modified in the last two seconds gives False. May sleep for 20 ms to let the current tick pass.
+    Returns False if it was modified in the last two seconds. May sleep for 20 ms.
     """
+    # Two changes within one tick of the file system's clock get the same time stamp.
     age = abs(time.time() - status.st_ctime)
     if abs(time.time() - status.st_mtime) <= SETTLE_SECONDS:
         return False

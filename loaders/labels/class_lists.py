@@ -67,10 +67,10 @@ class _ClassLookup:
         )
 
     def candidates(self, entry: str) -> list[list[str]]:
-        """Return the data set's class names that match `entry`, a line of a --classes file.
+        """Find the data set's classes that match `entry`, one line of a --classes file.
 
-        A line may mention several classes, so the result has one list of matches for each mention.
-        An empty list means that the class is unknown. Several matches mean that it is ambiguous.
+        Returns a list of matches for each name on the line. For example, "Cat" may give [["cat"]],
+        and an unknown name gives [[]].
         """
         if entry in self.exact:
             return [[entry]]
@@ -107,9 +107,9 @@ def _read_entries(path: Path) -> list[tuple[int, str]]:
 
 
 def read_class_list(path: Path, classes: Sequence[str]) -> set[str]:
-    """Read a text file of class names, and return the members of `classes` that it names.
+    """Read a text file of class names, and return the matching members of `classes`.
 
-    Raises a UsageError if a name in the file matches no class, or several.
+    Raises a UsageError if a name in the file matches no class, or more than one.
     """
     lookup, listed = _ClassLookup(classes), set()
     for position, (line, entry) in enumerate(_read_entries(path)):

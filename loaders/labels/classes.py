@@ -110,11 +110,10 @@ def _match_imagenet_classes(source: ImageSource, classes: Sequence[str]) -> Imag
 
 
 def require_standard_numbering(source: ImageSource, meaning: str) -> None:
-    """Raise a UsageError if the numeric labels of `source` may not be usable as class indices.
+    """Raise a UsageError if the numeric labels of `source` may not match a network's class indices.
 
-    If no image has label 0, the labels may count from 1. If 1,000 classes come from array files
-    such as .npz, they may follow ImageNet's devkit order, which differs from the usual order.
-    `meaning` is an example of the assumed mapping, such as "0 is cat", for the error message.
+    Two cases are refused: labels that may count from 1, and 1,000 classes read from array files
+    such as .npz. `meaning` is an example for the error message, such as "0 is cat".
     """
     if len(source.classes) == len(WNIDS) and _ARRAY_ROW.fullmatch(source.name(0)):
         raise UsageError(
@@ -151,10 +150,9 @@ def match_classes(
 ) -> ImageSource:
     """Return the split `source`, relabelled so that its labels index into `classes`.
 
-    Classes are matched by name. If one side names its classes only by numbers, they are matched by
-    position instead. A doubtful match by position raises a UsageError, unless `order` (the value of
-    --class-order) is "number". An unmatched class raises the UsageError "The images have classes
-    that <lacking_phrase>".
+    Classes are matched by name, or by position if either list of classes has only numbers. A
+    doubtful match by position raises a UsageError, unless `order` is "number". An unmatched class
+    also raises a UsageError. `lacking_phrase` is part of that message, such as "ImageNet lacks".
     """
     if has_merge_conflict(source, classes):
         raise UsageError(

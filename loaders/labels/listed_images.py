@@ -1,4 +1,4 @@
-"""Finds the image files that a label table or list names, and builds a labelled split from them."""
+"""Builds a labelled data split from a file of image names and labels, by locating each image."""
 
 import os
 import posixpath

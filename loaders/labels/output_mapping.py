@@ -29,11 +29,11 @@ def _is_labelled_by_folder(source: ImageSource) -> bool:
 def _match_numbered_classes(
     source: ImageSource, count: int, order: str | None, checkpoint: str
 ) -> ImageSource | None:
-    """Return `source` relabelled so that each label is the index of a network output.
+    """Relabel `source` with a network's output indices, when its class names are numbers.
 
-    The class names of `source` must be numbers, such as "7". Returns None if they cannot be mapped
-    to the network's `count` outputs. Raises a UsageError if several mappings are plausible (10 may
-    sort before or after 2) and `order`, the value of --class-order, is not given.
+    Returns the relabelled split, or None if the classes do not fit the `count` outputs. `order`
+    says whether to sort the names as "text" or by "number". If `order` is None and the mapping is
+    ambiguous, a UsageError is raised.
     """
     classes = list(source.classes)
     numbers = sorted(set(map(int, classes)))
@@ -123,8 +123,8 @@ def match_outputs(
 def describe_outputs(source: ImageSource, only_present: bool) -> list[str]:
     """Return a list with one note for the user if some classes of `source` have no images, or [].
 
-    The note says which network outputs compete when accuracy is computed: only those of classes
-    with images if `only_present` is true, and otherwise all.
+    The note says how accuracy is computed. With `only_present`, the network's outputs for the
+    absent classes are ignored.
     """
     present, count = len(source.used_classes()), len(source.classes)
     if present == count:

@@ -1,4 +1,4 @@
-"""Checks that the label tables or lists of different splits do not name the same image file."""
+"""Checks that no image file appears in the label files of two different splits."""
 
 import os
 from collections import Counter

@@ -151,10 +151,9 @@ def merge_look_alikes(source: ImageSource, lenient: bool) -> ImageSource:
 
 
 def has_merge_conflict(source: ImageSource, classes: Sequence[str]) -> bool:
-    """Return whether `source` merged look-alike class names but `classes` has such names apart.
+    """Return whether `source` has merged look-alike labels while `classes` still has look-alikes.
 
-    For example, the labels "Cat" and "cat" were read into `source` as one class, while `classes`
-    lists both spellings as separate classes.
+    For example, `source` read "Cat" and "cat" as one class, but `classes` contains both spellings.
     """
     merged = any(note.startswith(_MERGED_NOTE) for note in source.notes)
     return merged and len(_group_look_alikes(classes)) < len(classes)

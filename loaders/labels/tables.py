@@ -318,8 +318,7 @@ def read_table(path: Path) -> list[LabelEntry] | None:
 def read_path_list(path: Path) -> list[LabelEntry]:
     """Read a text file that has an image path on each line, and return entries with empty labels.
 
-    Returns [] if the file is a labelled list instead, meaning that at least half of its lines end
-    in a label.
+    Returns [] if at least half of the lines also have a label, as in "cat/1.jpg 0".
     """
     lines = numbered_lines(path)
     if 2 * sum(bool(_LABELLED_LINE.fullmatch(text)) for _, text in lines) >= len(lines):

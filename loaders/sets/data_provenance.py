@@ -57,10 +57,10 @@ def _used_images(dataset: Dataset) -> UsedImages:
 
 
 def record_dataset(before: Provenance, dataset: Dataset) -> Provenance:
-    """Return a copy of `before`, a run's saved history, with `dataset` recorded as the run's data.
+    """Add a description of `dataset` to `before`, a run's metadata, and return the updated copy.
 
-    The copy stores how `dataset` was split, and hashes of the images that the run learns from. The
-    images of `dataset` must already be hashed.
+    The description says how `dataset` was split, and holds hashes of the images that the run learns
+    from. The images must already be hashed.
     """
     all_classes = dataset.all_classes
     splits = SplitRecord(

@@ -83,8 +83,7 @@ def _hold_out_by_plan(
     """Split `source` into images to train on and images to hold out, and return the two parts.
 
     `held` has hashes of the images that an earlier run held out. If `source` contains those images,
-    they are held out again. Otherwise about `fraction` of the images are held out, by the method
-    that `plan.rule` names.
+    they are held out again. Otherwise about `fraction` of the images are held out.
     """
     restored = find_held_out(source, held, index) if held else None
     if restored:
@@ -126,10 +125,10 @@ def _make_splits(
     plan: SplitPlan,
     index: ListingIndex,
 ) -> Dataset:
-    """Return a Dataset with the training and validation splits, applying --val-from-train.
+    """Return a Dataset with the training and validation splits.
 
-    With that flag, the validation images are taken out of the training images `train`. The data's
-    usual validation images then become the test split.
+    With --val-from-train, the validation images are taken out of the training images `train`. The
+    data's usual validation images then become the test split.
     """
     held = plan.test if paths.val_from_train else plan.val
 
@@ -252,10 +251,10 @@ def reproduce_splits(
     index: ListingIndex,
     task_splitter: TaskSplitter | None = None,
 ) -> Dataset | None:
-    """Return the data at `paths` split exactly as an earlier run split it, or None on failure.
+    """Split the data at `paths` exactly as an earlier run did, or return None if that fails.
 
-    `run` holds that run's saved hash of its file names and labels. Each plausible way of reading
-    and splitting the data is tried, until the result has the same hash.
+    `run` holds a hash of the file names and labels in the earlier run's splits. This function tries
+    different reading and splitting options until the hash matches.
     """
     splits = run.splits
     by_rule = SplitPlan(splits.rule, classes=splits.classes, task_splitter=task_splitter)
@@ -291,8 +290,8 @@ def split_changed_data(
 ) -> Dataset:
     """Return training and validation splits for data that has changed since an earlier run.
 
-    `run` holds hashes of the images which that run held out for validation. The same images are
-    held out again, if they can be found. Otherwise a hash of each file name decides.
+    `run` identifies the earlier run's validation images. They are held out again if they can be
+    found. Otherwise new validation images are chosen by hashing the file names.
     """
     splits = run.splits
     # On changed data, BY_RANK would hold out images that the run has trained on.
@@ -309,11 +308,11 @@ def open_dataset(
     used: UsedImages = UsedImages(),
     task_splitter: TaskSplitter | None = None,
 ) -> Dataset:
-    """Return a run's training and validation splits, with their images hashed.
+    """Open the data at `paths`, hash its images, and return its training and validation splits.
 
-    For a new run, `used` has hashes of images that an earlier training or architecture search
-    learnt from. Those images are removed from the validation split. To resume a run, pass what it
-    saved about its data as `run`. The data is then split as before.
+    `used` has hashes of images that the network or its architecture search has already learnt from.
+    Those images are removed from the validation split. When resuming, pass the saved run's metadata
+    as `run`, to get the same splits as before.
     """
     if run is None:
         dataset = split_dataset(paths, index, SplitPlan(used=used, task_splitter=task_splitter))

@@ -239,9 +239,9 @@ def read_training_split(detected: DetectedLayout, paths: DataPaths) -> ImageSour
 
 
 def unused_prediction_notes(paths: DataPaths, train: ImageSource) -> list[str]:
-    """Return a note for the user on each label table in --data that was not used for labels.
+    """Return a note for each table in --data that was ignored because it holds predictions.
 
-    A file such as labels.csv is ignored in this way if it holds predictions written by infer.py.
+    For example, a labels.csv that infer.py wrote is not used as labels.
     """
     unread = (
         p for p in _prediction_tables(paths.data) if not any(str(p) in n for n in train.notes)
@@ -250,10 +250,10 @@ def unused_prediction_notes(paths: DataPaths, train: ImageSource) -> list[str]:
 
 
 def require_no_stray_split(paths: DataPaths, train: ImageSource) -> None:
-    """Raise a UsageError if --data has a file or folder named like a validation split.
+    """Raise a UsageError if --data seems to contain a validation split that was not detected.
 
-    Call this only when no validation split was detected, since the file or folder would then be
-    ignored silently. Class folders are exempt.
+    Any file or folder with a name like "val" counts, unless it is a class of `train`. Call this
+    only if no validation split was detected.
     """
     names = (name for name in _list_names(paths.data) if name not in train.classes)
     unused = [name for name in names if split_in_name(name) == "val"]

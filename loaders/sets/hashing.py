@@ -108,9 +108,8 @@ def with_content_hashes(
 ) -> ImageSource:
     """Return a copy of `source` that holds a hash of each image's bytes.
 
-    Unless `hash_all` is true, only a sample of the images is hashed. Rank 0 computes the hashes,
-    and the other ranks get them from the cache `index`. `role` names the split in the cache key,
-    for example "train".
+    Unless `hash_all` is true, only a sample of the images is hashed. `role` is the split's name,
+    such as "train".
     """
 
     def read() -> bytes:
@@ -119,6 +118,7 @@ def with_content_hashes(
         hashes[chosen] = hash_contents(source, chosen)
         return hashes.tobytes()
 
+    # Rank 0 computes the hashes, and the other ranks get them from `index`.
     rows = b"" if source.rows is None else source.rows.tobytes()
     key = f"{role} {hash_all} {zlib.crc32(source.names.block)} {zlib.crc32(rows)}"
     return replace(source, content_hashes=np.frombuffer(index.read_once(key, read), "<i8"))

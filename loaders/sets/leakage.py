@@ -43,8 +43,7 @@ PLACEHOLDER_COPIES = 5  # So many copies of an image, in several classes, make i
 def used_images_of(*sources: ImageSource, hash_all: bool) -> UsedImages:
     """Return the hashes of the images in `sources`, so that evaluation can exclude these images.
 
-    `hash_all` tells whether `sources` were hashed in full, or only a sample of their images. The
-    result omits any image that has many copies in several classes, such as a "not found" picture.
+    Pass `hash_all=False` if only a sample of the images was hashed.
     """
     sources = tuple(source for source in sources if source.content_hashes is not None)
     if not sources:
@@ -57,6 +56,7 @@ def used_images_of(*sources: ImageSource, hash_all: bool) -> UsedImages:
     one_label = np.zeros(len(values), labels.dtype)
     one_label[inverse] = labels
     mixed = np.bincount(inverse, labels != one_label[inverse], len(values)) > 0
+    # Omit any image that has many copies in several classes, such as a "not found" picture.
     values = values[~(mixed & (counts >= PLACEHOLDER_COPIES))]
     return UsedImages(contents=values) if hash_all else UsedImages(sample=values)
 
@@ -117,10 +117,10 @@ def remove_leaked(
 
 
 def require_not_legacy_data(source: ImageSource, used: UsedImages, description: str) -> None:
-    """Raise a UsageError if `source` may be the training data of a run that saved no image hashes.
+    """Raise a UsageError if an earlier run that saved no image hashes may have trained on `source`.
 
-    Earlier hvdarts versions saved only the class names and the image count, so these are compared.
-    `used` holds them for each such run.
+    `used` holds the class names and image count of each such run. They are compared with those of
+    `source`.
     """
     if any(
         _may_be_same_data(record, hash_strings(source.classes), len(source))
@@ -130,11 +130,11 @@ def require_not_legacy_data(source: ImageSource, used: UsedImages, description: 
 
 
 def _may_be_same_data(earlier: LegacySplitRecord, classes_hash: str, image_count: int) -> bool:
-    """Return whether a data set may be the one that a past run, described by `earlier`, used.
+    """Return whether a data set resembles the data of the past run that `earlier` describes.
 
-    Returns True if the data set has the run's classes and more than half as many images. The size
-    check rules out a separate test set, which has the same classes but is usually much smaller.
+    It must have the same classes, and more than half as many images.
     """
+    # The size check rules out a test set, which has the same classes but is usually much smaller.
     return earlier.classes == classes_hash and 2 * image_count > earlier.images
 
 
@@ -154,11 +154,11 @@ def _unknown_split_error(description: str) -> UsageError:
 def reconstruct_legacy_hold_out(
     source: ImageSource, level: int, used: UsedImages, description: str
 ) -> SplitPair | None:
-    """Split `source` as a past run did, for a run that saved no hashes of its images' contents.
+    """Repeat the train/validation split of a past run that saved no hashes of image contents.
 
-    `used` holds what past runs saved instead, such as class names and image counts. Returns the
-    remaining and the held-out images, or None if no such run used this data. Raises a UsageError if
-    a run may have used this data but its split cannot be reconstructed.
+    `used` describes such runs, for example by their classes and image counts. Returns `source` as
+    (remaining images, held-out images), or None if none of the runs used this data. Raises a
+    UsageError if a run may have used this data but its split is unknown.
     """
     for earlier in used.unmarked:
         if earlier.held[level:]:
@@ -180,10 +180,9 @@ def reconstruct_legacy_hold_out(
 def legacy_safe_pack_validation(pack: Dataset, used: UsedImages, description: str) -> ImageSource:
     """Return the validation images of `pack`, without those that a past run may have trained on.
 
-    `pack` is a data set written by `hvdarts pack`, so its split is fixed. `used` describes past
-    runs, and only those that saved no image hashes are considered. If such a run split the same
-    data differently, only the images that it held out too are kept. Raises a UsageError if it is
-    unknown which images the run held out.
+    `pack` is a data set written by `hvdarts pack`. `used` describes the past runs. Only runs from
+    hvdarts versions that saved no image hashes are checked. Raises a UsageError if such a run may
+    have used the same data with an unknown split.
     """
     assert pack.pack
     val, by_rank = pack.val, pack.pack.split_rule == BY_RANK
@@ -196,6 +195,7 @@ def legacy_safe_pack_validation(pack: Dataset, used: UsedImages, description: st
         is_held = np.isin(hash_names(val), earlier.held[0] if earlier.held else [])
         similar = _may_be_same_data(earlier, hash_strings(pack.classes), len(pack.train) + len(val))
         if 2 * is_held.sum() > len(val):
+            # The run split the same data differently. Keep only the images that it held out too.
             val = val.select(np.flatnonzero(is_held))
         elif similar and pack.val_origin == HELD_OUT:
             raise _unknown_split_error(description)

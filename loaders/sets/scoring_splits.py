@@ -35,7 +35,10 @@ from hvdarts.utils.errors import UsageError, first_line
 
 @dataclass(frozen=True)
 class ScoringSplit:
-    """The images on which to evaluate a network, and facts about their role in its training run."""
+    """The images on which to evaluate a trained network.
+
+    Its flags say how the images relate to training, such as whether they selected the best epoch.
+    """
 
     source: ImageSource
     data_changed: bool = (
@@ -46,9 +49,9 @@ class ScoringSplit:
 
 
 def _with_change_warning(source: ImageSource, paths: DataPaths, consequence: str) -> ScoringSplit:
-    """Return `source` as a ScoringSplit that warns that the data has changed since training.
+    """Attach a warning to `source` that the data has changed since training, and return the split.
 
-    `consequence` is a sentence to append to the warning, saying how the score is affected.
+    `consequence` is the warning's last sentence, which says how the score is affected.
     """
     return ScoringSplit(
         source.with_notes(WarningText(f"{paths} has changed since the run. {consequence}")),
@@ -107,9 +110,8 @@ def _find_run_held_out(
 def _open_validation(paths: DataPaths, index: ListingIndex, run: Provenance) -> ScoringSplit:
     """Return the validation images on which to evaluate a trained network.
 
-    `run` holds what the training run saved about its data. If that run held images out of training
-    and they are found at `paths`, they are returned. Otherwise the data's own validation split is
-    returned, or all its images if it has no such split.
+    The first choice is the images that were held out when the network was trained, as recorded in
+    `run`. The second is the data's own validation split. The last resort is all images at `paths`.
     """
     splits = run.splits
     if paths.val_from_train and not run.data.fingerprint:
@@ -229,9 +231,8 @@ def _check_leakage(
 ) -> ScoringSplit:
     """Return the validation or test split `scored` without images that the network learnt from.
 
-    Raises a UsageError if there are many such images. The training run chose its best epoch on its
-    validation images, so those are removed from a test split too. If the split mostly is that
-    validation set, they are kept instead, and the result has `chose_epoch` set.
+    Raises a UsageError if there are many such images. A test split also loses any images that were
+    used for validation during training, unless it is essentially the validation set itself.
     """
     description, val_hashes = f"{SPLIT_NAMES[split]} images of {paths}", run.splits.chose
     source = with_content_hashes(scored.source, split, index, hash_all=True)
@@ -252,6 +253,7 @@ def _check_leakage(
             "images that were used to select the best epoch."
         )
         source = split_by_mask(source, validated)[0].with_notes(left_out)
+    # A split that mostly is the run's validation set keeps those images, and is flagged instead.
     return replace(scored, source=source, chose_epoch=bool(is_val_split))
 
 

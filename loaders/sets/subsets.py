@@ -111,11 +111,11 @@ def with_train_fraction(dataset: Dataset, fraction: float) -> Dataset:
 
 
 def with_subset_fingerprint(dataset: Dataset) -> Dataset:
-    """Return `dataset` with its identifying hash recomputed from its selected images only.
+    """Return `dataset` with a new fingerprint: a hash of its classes, file names and labels.
 
-    The hash covers the classes, file names and labels. A subset such as --classes selects then has
-    the same hash whether it comes from the original files or from a copy made by `hvdarts pack`.
+    Only the images that remain after --classes or --train-fraction are hashed.
     """
+    # A subset thus has the same hash whether it comes from the original files or from a pack.
     hasher = hashlib.sha256(NameList.from_strings(dataset.classes).block)
     for source in dataset.splits.values():
         hasher.update(NameList.from_strings(map(source.name, range(len(source)))).block)

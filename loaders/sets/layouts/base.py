@@ -125,10 +125,11 @@ class DetectedLayout:
 def layout_from_readers(
     layout: str, readers: Mapping[str, Callable[[], ImageSource]], mirror: bool = True
 ) -> DetectedLayout | None:
-    """Build a `DetectedLayout` from `readers`, which maps split names to functions that read them.
+    """Bundle the functions that read each split into a `DetectedLayout`.
 
-    Returns None if `readers` is empty. `layout` describes the data's format to the user. If there
-    is a test split but no validation split, the test split is used for validation.
+    `readers` maps "train", "val" or "test" to such a function. `layout` names the storage format,
+    for messages. If there is no validation split, the test split is used for validation. Returns
+    None if `readers` is empty.
     """
     if not readers:
         return None
@@ -142,11 +143,11 @@ def layout_from_readers(
 def layout_from_shards(
     layout: str, shards: dict[str, list[Path]], read: Callable[[list[Path]], ImageSource]
 ) -> DetectedLayout | None:
-    """Return a `DetectedLayout` for a data set in which each split is stored as several files.
+    """Return an object with a reader for each split, for data stored as several files per split.
 
-    `shards` maps each split's name to its files, and `read` loads a split from its files. Files of
-    no named split have the key "". They are used for training if there is no key "train".
+    `shards` maps each split's name to its files, and `read` loads a split from its files.
     """
+    # Files of no named split have the key "". They are used for training if no key is "train".
     named = {split or "train": shards[split] for split in sorted(shards)}
     return layout_from_readers(
         layout, {split: partial(read, files) for split, files in named.items()}

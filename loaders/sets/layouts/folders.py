@@ -213,10 +213,9 @@ def _find_splits_in_classes(location: DataLocation, classes: list[str]) -> Detec
 
 
 def find_data_subfolder(location: DataLocation) -> str | None:
-    """Return the name of the single subfolder of `location` that holds the data set, or None.
+    """Return the name of the subfolder of `location` that holds the whole data set, or None.
 
-    If there are several subfolders, the candidate is images/, or else the only one with images in
-    it. The candidate must have at least two subfolders of its own.
+    For example, a folder that contains images/cat/, images/dog/ and docs/ gives "images".
     """
     folders = subfolders(location.path, location.index)
     if location.is_literal or len(folders) < 2:

@@ -97,9 +97,9 @@ def _read_split(path: Path, entries: list[LabelEntry], location: DataLocation) -
 def _listed_split(
     path: Path, location: DataLocation, read: Callable[[], list[LabelEntry]] | None = None
 ) -> ListedSplit:
-    """Return an object that reads a split on demand from the text file of image paths at `path`.
+    """Return an object that lazily loads one split from a list file such as train.txt.
 
-    `read`, if given, is called to get the file's entries, in place of the default parser.
+    `read` is an optional replacement for the default parser of the file.
     """
     entries = cache(read or (lambda: read_path_list(path) or read_labelled_list(path)))
     return ListedSplit(path, entries, location.path, lambda: _read_split(path, entries(), location))

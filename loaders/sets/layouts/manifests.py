@@ -65,10 +65,7 @@ def _group_by_split(
 def _split_from_rows(
     path: Path, entries: list[LabelEntry], location: DataLocation, split: str
 ) -> ListedSplit:
-    """Return an object that reads a split on demand, given its rows in the label table at `path`.
-
-    `entries` are those rows, and `split` is "train", "val" or "test".
-    """
+    """Return an object that lazily builds one split from `entries`, rows of a label table."""
     extra_folders = (split, f"{split}/{split}")
     read = partial(
         source_from_table, path, entries, location.index, extra_folders, scored=split != "train"

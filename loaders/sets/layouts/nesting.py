@@ -96,14 +96,14 @@ def _require_class_names(classes: Collection[str], root: Path) -> None:
 def relabel_nested(
     source: ImageSource, location: DataLocation, root: Path, skipped: int = 0
 ) -> ImageSource:
-    """Return `source` with each image's class taken from one level of its nested folders.
+    """Choose which level of nested folders names the class, and return `source` relabelled.
 
     For animals/cat/1.jpg, --class-folders chooses between "animals", "cat" and "animals/cat".
-    Without that flag, clear cases such as part1/cat/ get the inner folder, and ambiguous cases
-    raise a UsageError. The first `skipped` folders of each path are ignored. `source` must arrive
-    labelled by the outermost of the remaining folders.
+    Without that flag the level is guessed, and an ambiguous case raises a UsageError. The first
+    `skipped` folders of each path are ignored.
     """
     requested, lenient = location.class_folders, location.index.lenient
+    # `source` arrives labelled by the outermost folder that is not skipped.
     if requested in ("outer", "literal"):
         return source
     if source.names.block.count(b"/") == (1 + skipped) * len(source):

@@ -143,9 +143,10 @@ def verify_shard(checksums: Mapping[Path, str], path: Path) -> str | None:
 
 
 def pack_info(description: dict[str, Any]) -> PackInfo:
-    """Return which data set `hvdarts pack` copied, and how it downsized the images.
+    """Summarise pack.json, the metadata file that `hvdarts pack` writes with a copy of a data set.
 
-    `description` is the parsed pack.json, the metadata file which that command writes.
+    `description` is the parsed file. The result holds hashes of the original data, and says how the
+    images were downsized.
     """
     side, quality = description["long_side"], description["quality"]
     # This text is stored in provenance and compared, so its wording must not change.

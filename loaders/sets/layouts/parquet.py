@@ -67,10 +67,6 @@ class ParquetStore:
 
 
 def _find_column(path: Path, present: Sequence[str], wanted: Sequence[str]) -> str:
-    """Return the first name in `wanted` that is among `present`, a parquet file's column names.
-
-    Raises a UsageError if there is no such name.
-    """
     for name in wanted:
         if name in present:
             return name

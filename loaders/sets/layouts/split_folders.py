@@ -76,11 +76,7 @@ def _nonstandard_split_folders(location: DataLocation) -> SplitFolders | None:
 
 
 def _is_train_a_class(location: DataLocation, train: Path) -> bool:
-    """Return whether the folder train/ is a class, like bus/ and car/, and not the training split.
-
-    It counts as a class if it has no class folders or label table, and if it has sibling folders,
-    none of which is named like a split or generically (such as data/).
-    """
+    """Return whether the folder train/ is a class, like bus/, and not the training split."""
     others = [name for name in subfolders(location.path, location.index) if name != train.name]
     others_are_classes = others and not any(
         split_in_name(name) or is_wrapper(name) for name in others

@@ -65,10 +65,10 @@ def _group_samples(members: list[tarfile.TarInfo]) -> Iterator[SampleMembers]:
 
 
 def _read_label(tar: tarfile.TarFile, stem: str, *candidates: SampleMembers) -> str | None:
-    """Return an image's label from the tar member `stem`.cls, or else from `stem`.json.
+    """Return an image's label from its .cls or .json file in `tar`, or None if it has no valid one.
 
-    `stem` is the image's name without its extension. Each of `candidates` maps names to tar
-    members, and these dicts are searched in order. Returns None if there is no valid label.
+    `stem` is the image's name without its extension. `candidates` are dicts from file name to tar
+    member, and are searched in order.
     """
     for members in candidates:
         member = members.get(f"{stem}.cls")
