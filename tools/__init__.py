@@ -1,1 +1,1 @@
-"""The `hvdarts` subcommands check, describe, export, pack, report and study."""
+"""Implements these `hvdarts` subcommands: check, describe, export, pack, report and study."""

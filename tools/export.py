@@ -122,10 +122,9 @@ def export_metadata(trained: TrainedModel) -> str:
 
 @torch.no_grad()
 def largest_difference(network: Network, exported: Runner) -> float:
-    """Return the largest difference between the logits of `network` and of its exported copy.
+    """Return the largest relative difference between the logits of `network` and of `exported`.
 
-    Both are run on random batches of 1 and 3 images. The difference is relative: it is divided by
-    the largest absolute logit of `network`, or by 1 if that is larger.
+    Both models are run on the same random images.
     """
     size, generator = network.spec.image_size, torch.Generator().manual_seed(0)
     differences = []

@@ -131,10 +131,10 @@ class _ShardPool:
 def _plan_test_split(
     paths: DataPaths, index: ListingIndex, dataset: Dataset, plan: Planner, workers: _ShardPool
 ) -> dict[str, list[Shard]]:
-    """Assign the test images to tar files, without writing them; return {"test": those files}.
+    """Decide which test images go into which tar file; return {"test": list of planned files}.
 
-    Return {} if the data has no test split. If the test images cannot be read, warn and return {}
-    too, since training does not need them.
+    Return {} if the test split is missing or unreadable. An unreadable split only causes a warning,
+    since training does not need test images.
     """
     if not dataset.test_origin:
         return {}
@@ -192,10 +192,7 @@ def _require_disk_space(out: Path, shards: list[Shard], workers: _ShardPool) -> 
 
 
 def _outdated_shards(folder: PackFolder, shards: list[Shard], workers: _ShardPool) -> list[Shard]:
-    """Return those of the planned tar files in `shards` that must be written to `folder`.
-
-    A file must be written if it is missing or damaged, or if its source images have changed.
-    """
+    """Return the tar files in `shards` that are missing, damaged or out of date in `folder`."""
     present = [shard for shard in shards if shard.path.exists()]
     is_current = workers.map(
         "comparing", lambda s: s.matches(folder.records.get(s.path.name)), present
@@ -243,10 +240,10 @@ def _explaining_write_errors(out: Path) -> Iterator[None]:
 def _write_pack(
     folder: PackFolder, splits: dict[str, list[Shard]], outdated: list[Shard], workers: _ShardPool
 ) -> int:
-    """Write the output of `hvdarts pack`: tar files of images, an index per split, and pack.json.
+    """Write the output of `hvdarts pack`, and return the total bytes of its tar and index files.
 
-    `splits` lists all the tar files, but only those in `outdated` (the missing or changed files)
-    are written. Return the total bytes of all the tar and index files.
+    `splits` lists every tar file of each data split. `outdated` lists the tar files that are
+    missing or have changed; the others are not written again.
     """
     if outdated:
         folder.start()

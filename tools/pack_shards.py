@@ -90,9 +90,9 @@ class Shard:
         return None
 
     def matches(self, record: ShardHashes | None) -> bool:
-        """Return whether this tar file and its source images are unchanged since it was written.
+        """Return whether this tar file and its source images still have the hashes in `record`.
 
-        `record` holds the hashes saved at that time. If `record` is None, return False.
+        Return False if `record` is None.
         """
         if record is None or not self.path.is_file() or file_sha256(self.path) != record.sha256:
             return False

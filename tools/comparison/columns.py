@@ -90,7 +90,7 @@ class IntervalEstimate(Statistic):
 
 @dataclass(frozen=True)
 class ReportColumn:
-    """A column of the table that compares runs: its name, title, value function and visibility."""
+    """Defines one column of the table that compares runs, including how to compute its values."""
 
     name: str  # In --columns, --sort and CSV.
     title: str  # In the forms that people read.
@@ -118,10 +118,10 @@ class ReportColumn:
 def _over_seeds(
     read: Reader, digits: int = 2, exact: bool = False
 ) -> Callable[[RunGroup], Statistic]:
-    """Return a function that maps a list of runs to the mean and standard deviation of `read(run)`.
+    """Return a function that computes a metric's mean and standard deviation over a list of runs.
 
-    Both are None if `read` returns None for any run. Set `exact` for a noise-free quantity such as
-    a parameter count, so that "± 0" is not shown.
+    `read` gets the metric from one run. Set `exact` for a noise-free metric, such as a parameter
+    count, so that "± 0" is not shown.
     """
 
     def summarise(group: RunGroup) -> Statistic:
@@ -150,11 +150,10 @@ def _mean(read: Reader, factor: float) -> Callable[[RunGroup], Statistic]:
 
 
 def _score_column(source: str, metric: str) -> ReportColumn:
-    """Return the report column that shows the accuracy `metric`, such as "top1" or "top5".
+    """Return the report column for one accuracy, such as "Best top-1".
 
-    `source` selects the evaluation. "Best" is a training's validation with the highest top-1,
-    "Last" is its final validation, and "Test" is its test. "Supernet" is a search's final
-    validation.
+    `metric` is a key such as "top1". `source` is "Best" or "Last" for a training's best or last
+    validation, "Test" for the test split, or "Supernet" for a search's last validation.
     """
 
     def read(run: RunSummary) -> float | None:
@@ -203,7 +202,7 @@ def _exchange_column(title: str, key: str, factor: float) -> ReportColumn:
 
 
 def _distinct_texts(read: Callable[[RunSummary], str]) -> Callable[[RunGroup], str]:
-    """Return a function that maps a list of runs to the distinct `read(run)`, comma-separated."""
+    """Return a function that reads a string from each run and joins the distinct ones by commas."""
     return lambda group: ", ".join(dict.fromkeys(filter(None, map(read, group))))
 
 
@@ -228,10 +227,9 @@ def _test_interval(group: RunGroup) -> IntervalEstimate:
 def _top1_deviation(
     deviation: Callable[[list[list[float]]], float | None],
 ) -> Callable[[RunGroup], Statistic]:
-    """Return a function that maps a list of runs to a standard deviation of their top-1 scores.
+    """Return a function that computes a standard deviation of several runs' top-1 scores.
 
-    The scores are split into one list for each searched architecture. `deviation` takes those lists
-    and computes the result, either between the lists or within them.
+    `deviation` is the formula to use. It receives one list of scores per architecture.
     """
 
     def summarise(group: RunGroup) -> Statistic:
@@ -277,8 +275,7 @@ def _latency(run: RunSummary) -> float | None:
 def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
     """Return every column that a report's table can have, in display order.
 
-    `groups` holds one list of runs for each table row. Columns that compare rows with each other,
-    such as "Vs random", read it.
+    `groups` holds one list of runs for each table row.
     """
 
     def notes(group: RunGroup) -> str:

@@ -31,10 +31,10 @@ def top1_by_search(group: RunGroup, tested: bool) -> list[list[float]]:
 def _independent_scores(group: RunGroup, tested: bool) -> list[float]:
     """Return statistically independent top-1 scores of the runs in `group`, for a t-test.
 
-    Runs that trained the cell from the same search are averaged into one score. If the architecture
-    did not come from a search, each run gives its own score.
+    Repeated trainings of one search's result are not independent, so their scores are averaged.
     """
     cells = top1_by_search(group, tested)
+    # If the architecture did not come from a search, each run gives its own score.
     return list(map(statistics.fmean, cells)) if group[0].cell_origin else cells[0]
 
 
@@ -44,11 +44,10 @@ def _is_finished_training(group: RunGroup) -> bool:
 
 
 def find_control(group: RunGroup, groups: list[RunGroup]) -> RunGroup | None:
-    """Return the runs to use as a random-search baseline for the runs in `group`, or None.
+    """Find the random-search baseline for the runs in `group`, among the lists of runs in `groups`.
 
-    The baseline is an entry of `groups` whose runs trained randomly sampled cells on the same
-    images as `group`. If several qualify, prefer a matching search space and size budget, then
-    matching training settings, then more runs.
+    A baseline's runs trained randomly sampled cells on the same images as `group`. Return the
+    baseline with the most similar settings, or None if there is no baseline.
     """
     run = group[0]
     if not _is_finished_training(group) or run.cell_origin.get("recipe") == RANDOM_METHOD:
@@ -61,6 +60,7 @@ def find_control(group: RunGroup, groups: list[RunGroup]) -> RunGroup | None:
         and not {"data", "pixels"} & set(run.provenance.differences(other[0].provenance))
     ]
 
+    # Prefer the same search space and size budget, then the same training settings, then more runs.
     def similarity(control: RunGroup) -> tuple[bool, bool, int]:
         same_scope = control[0].cell_origin.get("scope") == run.cell_origin.get("scope")
         return same_scope, control[0].settings == run.settings, len(control)

@@ -20,9 +20,9 @@ EDGE_SIZE = (236, 170)
 def _kept_operation_suffix(
     cell_type: str, cells: Cells, space: SearchSpace, edge: tuple[int, int]
 ) -> str:
-    """Return text for a chart's title that names the operation which a search chose for `edge`.
+    """Return the operation that a search chose for `edge`, as a title suffix: ": sep_conv_3x3".
 
-    An example is ": sep_conv_3x3". Return "" if the search's final cell does not use that edge.
+    Return "" if the search's final cell does not use that edge.
     """
     nodes, (node, source) = cells.kinds[cell_type].nodes, edge
     # A cell that has lost nodes is renumbered, so its edges no longer match the search space's.

@@ -7,7 +7,7 @@ RunGroup = list[RunSummary]  # The runs that one row of the table averages.
 
 
 def same_name_groups(group: RunGroup, groups: list[RunGroup]) -> list[RunGroup]:
-    """Return the entries of `groups`, other than `group`, whose runs have the --name of `group`."""
+    """Return the other lists of runs in `groups` that were given the same --name as `group`."""
     name = group[0].options.name
     return [
         other for other in groups if name and other is not group and other[0].options.name == name
@@ -25,7 +25,7 @@ def row_label(group: RunGroup, among: list[RunGroup] | None = None) -> str:
 
 
 def by_search(group: RunGroup) -> list[RunGroup]:
-    """Split the runs in `group` into lists, one for each search whose resulting cell they trained.
+    """Split training runs into lists, according to which search found their architecture.
 
     Runs whose architecture did not come from a search form a single list.
     """
@@ -34,7 +34,7 @@ def by_search(group: RunGroup) -> list[RunGroup]:
 
 
 def _cells_differ_in_seed(one: RunSummary, other: RunSummary) -> bool:
-    """Return whether the two runs train cells found by searches that differ only in their seed.
+    """Return whether two runs got their cells from the same search set-up with different seeds.
 
     Always return False for runs that were started without --name.
     """

@@ -53,14 +53,11 @@ def _data_notes(run: RunSummary, groups: list[RunGroup]) -> list[str]:
 
 
 def _provenance_notes(group: RunGroup) -> list[str]:
-    """Return the warnings and history saved in the checkpoints of the runs in `group`, as text.
-
-    If the runs trained cells from several searches, each warning starts with the seeds of the
-    affected searches, as in "with search seeds 0, 2: ...".
-    """
+    """Return the warnings and event messages stored in the checkpoints of the runs in `group`."""
     one_per_search = [runs[0] for runs in by_search(group)]
     if len(one_per_search) == 1:
         return _unique(remark for run in group for remark in run.provenance.warnings())
+    # The cells came from several searches, so each warning names the searches that it concerns.
     seeds: dict[str, list[str]] = {}
     for run in one_per_search:
         for warning in run.provenance.doubts:
@@ -108,10 +105,10 @@ def row_warnings(group: RunGroup, groups: list[RunGroup]) -> list[str]:
 
 
 def setting_notes(group: RunGroup, groups: list[RunGroup]) -> list[str]:
-    """Return notes that list how the settings of the runs in `group` differ from other runs'.
+    """Return notes on the settings that set one row of a report apart, such as "epochs=50".
 
-    The other runs are those in `groups`. If `group` trains a published cell with its paper's
-    recipe, the differences from that paper are listed too.
+    `group` holds that row's runs, and `groups` holds the runs of every row. If the row reproduces a
+    paper, the notes also list its differences from the paper.
     """
     run, run_type = group[0], (group[0].options.command, group[0].is_search)
     peers = [
@@ -134,10 +131,9 @@ def setting_notes(group: RunGroup, groups: list[RunGroup]) -> list[str]:
 
 
 def _score_sources(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, str]]:
-    """Yield (kind of score, phrase that says which images were scored) pairs for a report's legend.
+    """Yield (score name, explanation) pairs that say which images `run` was scored on.
 
-    `sources` lists the kinds that the report shows, out of "Best", "Last", "Test" and "Supernet".
-    Kinds that `run` does not have are skipped.
+    `sources` lists the score names to explain, such as "Best" and "Test".
     """
     validated = " and ".join(source for source in ("Best", "Last") if source in sources)
     if run.trained and validated:

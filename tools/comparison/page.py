@@ -45,10 +45,10 @@ p { color: #555; }
 def _curve_charts(
     heading: str, titles: dict[str, str], groups: list[RunGroup], searched: bool
 ) -> list[str]:
-    """Return HTML with `heading` and one chart per metric, with a curve by epoch for each run.
+    """Return an HTML section that plots the runs' metrics by epoch, with one chart per metric.
 
-    `titles` maps each metric's key to its chart's title. Of the runs in `groups`, only the searches
-    are drawn if `searched` is true, and otherwise only the trainings.
+    `titles` maps each metric's key to its chart's title. If `searched` is true, plot the search
+    runs in `groups`. Otherwise plot the training runs.
     """
     runs = [(i, run) for i, group in enumerate(groups) for run in group if run.experiment]
     runs = [(i, run) for i, run in runs if run.is_search == searched]

@@ -153,7 +153,7 @@ class RunSummary:
 
     @property
     def departures(self) -> list[str]:
-        """Phrases that say how this run's settings differ from those in its cell's paper.
+        """Phrases that say how this run's settings differ from the paper that it reproduces.
 
         The list is empty unless the run trains a published cell on ImageNet with the paper's
         recipe.

@@ -30,11 +30,7 @@ class RoundedEstimate:
 
 
 class _Estimator:
-    """Estimates the time and disk space of searches and trainings, by running them with --dry-run.
-
-    Runs that differ only in their seed, their name or the searched cell that they train are
-    measured only once.
-    """
+    """Estimates the time and disk space of searches and trainings, using their --dry-run flag."""
 
     def __init__(self, plan: StudyPlan, launcher: list[str], workers: int, log: Log) -> None:
         self.plan, self.workers, self.log = plan, workers, log
@@ -49,6 +45,7 @@ class _Estimator:
                 {"arch": self.plan.rows[job.row.name].placeholder_cell} if needs_placeholder else {}
             )
             run = run.with_settings(seed=0, name="", **cell)
+        # Runs that differ only in seed, name or searched cell share a key, and are measured once.
         key = repr((run.command, sorted(run.settings.items())))
         if key not in self._cache:
             self._cache[key] = self._measure(run.with_settings(dry_run=self.workers))

@@ -70,15 +70,14 @@ def _run_process(
     stop: StopRequests,
     on_poll: Callable[[], None],
 ) -> int:
-    """Run `command` to its end, with `variables` added to its environment; return its exit code.
+    """Run `command` with `variables` added to its environment, and return its exit code.
 
-    Once `stop` reports a signal or a time limit, the command is sent SIGTERM. The command runs
-    under scripts/launch.py, which makes it save a checkpoint and exit if the calling process is
-    killed.
+    The command is sent SIGTERM once `stop` reports a signal or a time limit.
     """
     signalled = False
     # A requeued job's new runs have no checkpoint, and should not warn of a lost one.
     env = {name: value for name, value in os.environ.items() if name != "SLURM_RESTART_COUNT"}
+    # scripts/launch.py makes the command save a checkpoint and exit if this process is killed.
     with subprocess.Popen(
         [sys.executable, launch.__file__, *command],
         stdin=subprocess.DEVNULL,

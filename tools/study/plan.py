@@ -20,7 +20,7 @@ class StudyPlan:
     rows: dict[str, CheckedRow]  # By name, in the file's order.
 
     def checked_run(self, job: StudyJob, run: StudyRun) -> CheckedRun:
-        """Return the epoch count and input hashes of `run`, as found when the study was checked."""
+        """Return the planned epoch count of `run`, and the hashes of its data and code."""
         return self.rows[job.row.name].runs[run.command]
 
     def is_tested(self, job: StudyJob, run: StudyRun) -> bool:

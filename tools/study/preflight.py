@@ -42,10 +42,7 @@ _ENOUGH_RANKS = 1024  # Assumed if the number is unknown: every exchange method 
 
 @dataclass(frozen=True)
 class CheckedRun:
-    """The epoch count, input hashes and candidate operations of a planned search or training.
-
-    `hvdarts study` finds them by setting the run up, before any run starts.
-    """
+    """Holds what `hvdarts study` learns about a run before starting it, such as its epoch count."""
 
     epochs: int
     provenance: Provenance
@@ -54,7 +51,7 @@ class CheckedRun:
 
 @dataclass(frozen=True)
 class CheckedRow:
-    """One method that `hvdarts study` compares, with its runs' epoch counts and input hashes."""
+    """Holds the checked settings of one method that `hvdarts study` compares."""
 
     row: StudyRow  # With the settings that its runs really get.
     runs: dict[str, CheckedRun]  # By command. A run whose settings are invalid is left out.
@@ -136,10 +133,10 @@ class Preflight:
         )
 
     def _search_settings(self, row: StudyRow) -> tuple[Overrides, ResolvedSearch]:
-        """Return the search.py settings of `row`: first as a dict, then with defaults filled in.
+        """Return the search.py settings of `row`, which is one method that a study compares.
 
-        `row` is one method that a study compares. It inherits the settings at the top of the
-        study's TOML file. Inherited settings that its search method does not use are dropped.
+        The result is a pair: a dict of the user's settings, and the full options including
+        defaults.
         """
         settings = row.settings["search"]
         if row.options.seeds > 1 and "{seed}" not in settings.get("init_from", "{seed}"):
@@ -155,6 +152,7 @@ class Preflight:
         else:
             method = find_method_class(stated.method, stated.method_file)
             unused = options_ignored_by(method.learns, method.takes)
+        # Drop the settings inherited from the top of the TOML file that this method does not use.
         applicable = {
             k: v
             for k, v in settings.items()
@@ -202,10 +200,10 @@ class Preflight:
 
 
 def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
-    """Return the name of a recipe (preset of options) for small images, if `training` needs it.
+    """Return the name of a recipe (preset of options) to recommend for `training`, or None.
 
-    It does if it trains the CIFAR network and the user chose no recipe, because the default recipe
-    is meant for ImageNet. Otherwise return None.
+    The default recipe is meant for ImageNet. So a recipe for small images is recommended if the
+    user trains the CIFAR network without choosing a recipe.
     """
     spec = training.network
     has_recipe = "recipe" in request.user_values or request.recipe != TrainOptions.default_recipe
@@ -216,11 +214,10 @@ def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
 
 
 def _with_final_network(settings: Overrides, training: Experiment) -> Overrides:
-    """Return the search settings `settings`, plus the size of the network that `training` builds.
+    """Return a search's `settings`, plus the size of the network that will be trained afterwards.
 
-    A search with a limit on cost, such as mult-adds, needs that size to tell whether a cell fits
-    the limit. Raise a UsageError if `settings` already give a different size, or if `training` has
-    a max_mult_adds option, which would change the size.
+    The size is read from `training`. The search needs the size to check a cost limit, such as a
+    maximum of mult-adds. Raise a UsageError if the user's settings conflict with that size.
     """
     sizes = {f"final_{name}": getattr(training.options, name) for name in SIZE_OPTIONS}
     conflicts = [name for name, size in sizes.items() if settings.get(name, size) != size]

@@ -1,4 +1,4 @@
-"""Saves the settings of each method that `hvdarts study` compares, and refuses later changes."""
+"""Saves the settings of `hvdarts study`, so that a resumed study can reject changed settings."""
 
 import json
 from pathlib import Path
@@ -34,8 +34,8 @@ def _compared(command: str, settings: dict[str, Any]) -> dict[str, Any]:
 def _input_hashes(run: CheckedRun, has_placeholder: bool) -> dict[str, str]:
     """Return hashes of a run's inputs, such as its data and code, to detect later changes.
 
-    Set `has_placeholder` for a training whose architecture is still to be found by a search. Only
-    the entries about the data are then returned.
+    `has_placeholder` means that the run's architecture is not known yet. In that case, only the
+    data is described.
     """
     facts = run.provenance.facts() | {"space": f"#{hash_strings([str(run.edges)])[:8]}"}
     if has_placeholder:
@@ -88,12 +88,12 @@ def _read_record(row_folder: Path) -> RowRecord | None:
 
 
 def _begun_commands(row_folder: Path) -> list[str]:
-    """Return which of "search" and "train" have started, and so may no longer change settings.
+    """Return the phases that have started in `row_folder`: [], ["search"] or ["search", "train"].
 
-    `row_folder` holds the runs of one method that a study compares. A run has started if it is
-    running or has saved a checkpoint or a genotype.
+    `row_folder` holds the runs of one method that `hvdarts study` compares.
     """
 
+    # A run has begun if it is running, or has saved a checkpoint or a genotype.
     def has_begun(run: Path) -> bool:
         has_result = (run / GENOTYPE_FILE).exists() or any(run.glob("*.pth.tar"))
         return has_result or ((run / LOCK_FILE).exists() and is_locked(run / LOCK_FILE))
@@ -106,10 +106,10 @@ def _begun_commands(row_folder: Path) -> list[str]:
 
 
 def _changes(command: str, stored: RowRecord, current: RowRecord) -> list[str]:
-    """Return a phrase for each setting or input hash that has changed since a study first ran.
+    """Describe each difference between a study's saved settings and its current settings.
 
-    `stored` has the saved values, and `current` has the present ones. `command` says whether to
-    compare those of the "search" or of "train".
+    An example is "train.epochs (10 then, 20 now)". `command` is "search" to compare search.py's
+    settings, or "train" to compare train.py's.
     """
     if (command in stored) != (command in current):
         return [f"whether it has a {command}"]
@@ -130,12 +130,13 @@ def _changes(command: str, stored: RowRecord, current: RowRecord) -> list[str]:
 
 
 def require_unchanged(row_folder: Path, current: RowRecord) -> None:
-    """Raise a UsageError if the runs in `row_folder` began with other settings or input files.
+    """Raise a UsageError if settings or input files changed after the runs in `row_folder` began.
 
-    `current` holds the settings and input hashes that new runs would get. The caller must not hold
-    a lock on a .job-* file in `row_folder`: this function opens and closes those files, and closing
-    a file releases the process's POSIX lock on it.
+    `current` holds the present settings and input hashes. Do not call this while holding a lock on
+    a .job-* file in `row_folder`, because the call would release that lock.
     """
+    # `_begun_commands` opens and closes the .job-* files, and closing a file releases the
+    # process's POSIX lock on it.
     stored, begun = _read_record(row_folder), _begun_commands(row_folder)
     if stored is None and begun:
         raise UsageError(f"{row_folder} holds runs that no study made. Choose another --save.")

@@ -97,11 +97,10 @@ def _unknown_key_error(key: str, location: str, targets: list[str]) -> UsageErro
 def _route_settings(
     table: Overrides, prefix: str, targets: list[str], errors: StudyErrors
 ) -> _SettingsByTarget:
-    """Check the keys of a TOML table, and return its settings as one dict for each recipient.
+    """Split a TOML table into one dict for each command, holding the settings that it accepts.
 
-    The recipients are "search" (search.py), "train" (train.py) and "repeats" (`hvdarts study`
-    itself). A key goes to every recipient in `targets` that has an option of that name. Invalid
-    keys are recorded in `errors`, with `prefix` (such as "rows.A.") before them.
+    `targets` lists the commands to consider: "search" (search.py), "train" (train.py) or "repeats"
+    (`hvdarts study` itself). Invalid keys are recorded in `errors`.
     """
     settings: _SettingsByTarget = {target: {} for target in _TARGETS}
     for key, value in table.items():
@@ -155,10 +154,9 @@ def _read_settings(
 def _read_row(
     name: str, table: Overrides, shared: _SettingsByTarget, errors: StudyErrors
 ) -> StudyRow:
-    """Return the method that one [rows.NAME] table of a study's TOML file describes.
+    """Parse one [rows.NAME] table of a study's TOML file. Each such table defines a method to run.
 
-    `shared` holds the settings from the top of the file, which apply to every method. Settings in
-    `table` override them.
+    Settings that `table` omits are taken from `shared`, the settings at the top of the file.
     """
     location, has_search = f"rows.{name[:MAX_NAME_LENGTH]}", "search" in table
     commands = list(COMMANDS) if has_search else ["train"]

@@ -98,11 +98,10 @@ class JobRunner:
                     break
 
     def _claim(self, job: StudyJob, locks: ExitStack) -> bool:
-        """Try to reserve `job` (a search and its trainings) for this process, with a file lock.
+        """Try to lock `job` (a search and its trainings), and return whether that succeeded.
 
-        Return False if another process holds the lock. Closing `locks` releases it. The job's
-        settings are saved first; a UsageError is raised if other seeds of the same method began
-        with different settings.
+        The lock is held until `locks` is closed. This also saves the job's settings, and raises a
+        UsageError if they differ from those of the same method's earlier runs.
         """
         row_folder, record = job.lock.parent, make_record(self.plan.rows[job.row.name])
         with study_lock(self.plan):
