@@ -92,9 +92,9 @@ def _with_best_tiles(launch: KernelLaunch) -> CompiledLaunch:
 
 
 def compiled_step(spec: NetworkSpec) -> list[CompiledLaunch]:
-    """Compile every Triton kernel launch in a training step of the network `spec`.
+    """Compile and return every Triton kernel launch in a training step of the network `spec`.
 
-    Return one compiled launch for each, with the block sizes that a cost model rates fastest.
+    Each kernel gets the block sizes that are estimated to be fastest.
     """
     launches = step_launches(spec)
     jobs = [launch.to_job(tiles) for launch in launches for tiles in launch.candidates()]

@@ -37,11 +37,9 @@ METHODS: dict[str, dict[str, Any]] = {
 
 
 def _print_step_times(limits: list[int], interface: str) -> None:
-    """Time a training step for each way to synchronise ranks, at each bandwidth in `limits`.
+    """Time a training step with each way to synchronise ranks, and print the results as JSON.
 
-    Both ranks of a two-rank job must call this. The limits, in Mbit/s, are set on the network
-    interface `interface`, unless that is "". Rank 0 prints the times and the bytes sent per step as
-    JSON.
+    `limits` lists the bandwidths to test, in Mbit/s. Both ranks of a two-rank job must call this.
     """
     from hvdarts.benchmarks.ours import make_step, make_task
     from hvdarts.exchange.joining import join_world
@@ -55,7 +53,7 @@ def _print_step_times(limits: list[int], interface: str) -> None:
         step, seconds = make_step(task, 2), []
         rounds, steps = (2, 8) if "local_steps" in flags else (5, 1)
         for megabits in limits:
-            if interface:
+            if interface:  # It is "" on loopback, where no limit is set.
                 limit = f"root tbf rate {megabits}mbit burst {max(megabits // 2, 256)}kb limit 32mb"
                 _run_command_line(f"tc qdisc replace dev {interface} {limit}")
             times = []
@@ -127,11 +125,10 @@ def _run_in_namespaces(hosts: list[str]) -> str:
 
 
 def _break_even_bandwidth(method_times: list[float], baseline_times: list[float]) -> float | str:
-    """Return the bandwidth in Mbit/s below which a way to synchronise ranks beats the baseline.
+    """Return the bandwidth in Mbit/s below which a gradient-sync method beats the baseline.
 
-    Both lists hold the seconds per training step at each bandwidth in `MEGABITS`. The crossing
-    point is interpolated linearly in 1 / bandwidth. If it lies outside the measured range, return a
-    phrase such as "10,000 or more".
+    Both lists hold the seconds per training step at each tested bandwidth. If the answer lies
+    outside the tested range, return a phrase such as "10,000 or more".
     """
     gaps = np.subtract(method_times, baseline_times)
     if gaps[-1] >= 0:
@@ -139,6 +136,7 @@ def _break_even_bandwidth(method_times: list[float], baseline_times: list[float]
     if gaps.max() < 0:
         return f"{MEGABITS[0]:,} or more"
     i = int(np.flatnonzero(gaps >= 0)[-1])
+    # Interpolate the crossing point linearly in 1 / bandwidth.
     return float(1 / np.interp(0, gaps[[i + 1, i]], [1 / MEGABITS[i + 1], 1 / MEGABITS[i]]))
 
 

@@ -98,10 +98,10 @@ def device_augmenter(
 def contenders(
     folder: Path, pack: Path, raw: Path, device: torch.device, batch: int
 ) -> dict[str, Contender]:
-    """Map a name to a set-up function for each data loader to time, with and without colour jitter.
+    """Return the data loaders to time, as a dict from a name to a function that builds the loader.
 
-    `folder` holds JPEGs. `pack` holds the same images as tar files made by `hvdarts pack`, and
-    `raw` holds them as decoded pixels made by `hvdarts pack --raw`.
+    The three paths hold the same images: `folder` as JPEG files, `pack` as tar files of JPEGs, and
+    `raw` as tar files of decoded pixels.
     """
     by_name: dict[str, Contender] = {}
     for jitter, suffix in ((True, ""), (False, "_no_jitter")):

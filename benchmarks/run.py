@@ -145,10 +145,10 @@ class BenchmarkSuite:
     def _steps(
         self, arch: str, prefix: str, variants: dict[str, dict[str, Any]]
     ) -> dict[str, Contender]:
-        """Map "`prefix`/NAME" to a function that sets up a training step of `arch` for timing.
+        """Return named functions that each build a training step of the network `arch`, for timing.
 
-        NAME is "plain" for the plain PyTorch step. Each entry of `variants` adds an hvdarts step:
-        its key is the NAME, and its value holds train.py options.
+        One step uses plain PyTorch. The others use hvdarts, one for each set of train.py options in
+        `variants`. The names start with `prefix`, as in "step/plain" and "step/ours".
         """
         arguments = (arch, self.batch, self.device)
         our_steps = {

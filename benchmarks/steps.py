@@ -40,10 +40,10 @@ def our_step(arch: str, batch: int, device: torch.device, **flags: Any) -> Calla
 
 
 def matmul_limit(arch: str, device: torch.device) -> Callable[[], float]:
-    """Return a function whose timing gives the training speed of `arch` at full fp32 matmul rate.
+    """Return a function to time, which gives an upper bound on the fp32 training speed of `arch`.
 
-    The function multiplies two large matrices. It returns the number of images whose forward and
-    backward passes need as many multiply-adds as that product.
+    The function multiplies two large matrices. It returns how many images could be trained on with
+    the same number of multiply-adds.
     """
     network = ours.make_task(arch, 2, cuda=False).network
     mult_adds = 3 * measure_cost(network).mult_adds  # Backward counts twice.

@@ -30,10 +30,10 @@ def images_per_second(work: Callable[[], float], seconds: float) -> float:
 
 
 def _serve(contender: Contender, threads: int, warm_ups: int, pipe: Connection) -> None:
-    """In a child process, time a function for as many seconds as the parent sends through `pipe`.
+    """Run a benchmark in a child process whenever the parent process asks through `pipe`.
 
-    Calling `contender` returns the function to time. Each result is sent back in images per second.
-    A request for 0 seconds ends the loop.
+    `contender()` builds the function to time. The parent sends a duration in seconds, or 0 to stop,
+    and gets back the images per second.
     """
     torch.set_num_threads(threads)
     started = time.perf_counter()
@@ -98,9 +98,6 @@ def median_and_range(values: list[float]) -> dict[str, float]:
 
 
 def ratios(samples: Samples, numerator: str, denominator: str) -> list[float]:
-    """Divide the measurement named `numerator` by that named `denominator`, for each repetition.
-
-    `samples` holds each measurement's values, one per repetition of the benchmark. Pairing the
-    values by repetition cancels out periods in which the whole machine was slow.
-    """
+    """Divide the list `samples[numerator]` by `samples[denominator]`, element by element."""
+    # Pairing values from the same repetition cancels out periods when the whole machine was slow.
     return [a / b for a, b in zip(samples[numerator], samples[denominator], strict=True)]
