@@ -77,13 +77,13 @@ class ClassificationTask(Task):
         def forward_backward(
             images: Tensor, labels: Tensor, keep: Tensor | None, factors: Tensor
         ) -> Tensor:
-            """Run forward and backward on a micro-batch. Return its loss, hits and image count.
+            """Run forward and backward on a micro-batch, and return its loss and accuracy counts.
 
-            `keep` is the drop-path mask. `factors` holds the loss's scale and the Mixup weight, as
-            a tensor so that a CUDA graph can replay this function with new values.
+            `keep` is the drop-path mask. `factors` is [loss multiplier, Mixup weight].
             """
             with autocast(images.device, self.precision):
                 outputs = self.compiled.forward(images, keep)
+            # `factors` is a tensor so that a CUDA graph can be replayed with new values.
             loss = self.loss(outputs, labels, label_weight=factors[1])
             optimizer.backward(loss * factors[0])
             return batch_metrics(loss, outputs[0], labels)

@@ -180,10 +180,10 @@ class CudaGraphs:
         return None
 
     def _probe(self, function: GraphFunction, example: ExampleMaker) -> dict[str, Tensor]:
-        """Run `function` on two random batches. Return the output, gradients and BatchNorm update.
+        """Run `function` on two random batches, to compare a CUDA graph with eager execution.
 
-        `example` makes the batches. The caller compares these results between a CUDA graph and
-        eager execution. The network's state is restored afterwards.
+        `example` makes the batches. Returns the output, the gradients and the change in BatchNorm
+        statistics. The network's state is restored afterwards.
         """
         with self._preserving_state():
             before = self.flats[0].statistics.clone()

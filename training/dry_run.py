@@ -71,9 +71,9 @@ def _step_seconds(task: Task, epoch: int, world: World, watchdog: Watchdog) -> f
 
 
 def _validation_seconds(task: Task, ledger: DamagedImageTracker) -> float:
-    """Time a few validation batches, and return the estimated seconds of a whole validation.
+    """Estimate the seconds that a whole validation takes on the current number of ranks.
 
-    The estimate holds for the number of ranks running now, which the real run may exceed.
+    The estimate comes from timing a few batches.
     """
     end_times, rounds = [time.perf_counter()], 1
 

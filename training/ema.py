@@ -46,9 +46,9 @@ class MovingAverage:
     def applied(self, world: World) -> Iterator[Tensor | None]:
         """Load the averaged weights and BatchNorm statistics into the network for a `with` block.
 
-        Each rank keeps its own moving average of the BatchNorm statistics, and the network gets the
-        mean over ranks. Yields those statistics as a tensor with one row per rank, or None if
-        averaging is switched off. All ranks must call this.
+        Yields the moving average of each rank's BatchNorm statistics, as a tensor with one row per
+        rank. The network gets the mean of those rows. Yields None if the moving average is switched
+        off. All ranks must call this.
         """
         if not self.decay:
             yield None

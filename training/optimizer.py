@@ -23,12 +23,9 @@ def distributed_optimizer(network: nn.Module, options: ResolvedOptions, world: W
     heads = network.head_names() if isinstance(network, Network) and freeze_epochs else []
 
     def group_of(name: str, parameter: Tensor) -> ParameterGroup:
-        """Return whether a parameter gets weight decay, and whether it is in the classifier head.
-
-        The two answers select its optimizer group. The head is marked only with --freeze-epochs,
-        which trains the head alone at first.
-        """
+        """Return a parameter's optimizer group, which decides its weight decay and freezing."""
         decayed = options.decay_norms or parameter.ndim > 1
+        # The head gets its own groups only with --freeze-epochs, which trains it alone at first.
         return ParameterGroup(decayed, is_head=name.rpartition(".")[0] in heads)
 
     # A dry run uses plain all-reduce, since the other exchange methods need all their real ranks.

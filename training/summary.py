@@ -110,11 +110,9 @@ def _training_line(start: StartingPoint, sampler: EpochSampler) -> str:
 
 
 def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
-    """Return a line that names the run's --recipe, a preset of training settings.
+    """Return a line to print that names the run's --recipe, a preset of training settings.
 
-    If the preset comes from a paper, the line also says how this run differs from that paper. A
-    line with only the name has the type `LogOnly`, so that it goes to log.txt but not to the
-    terminal.
+    If the preset comes from a paper, the line also says how this run differs from that paper.
     """
     options = experiment.options
     line = f"Recipe: {options.recipe}"
@@ -183,10 +181,10 @@ def _ineffective_options(start: StartingPoint, ranks: int, on_gpu: bool) -> dict
 def startup_warnings(
     start: StartingPoint, world: World, ranks: int, machine: Machine, folder: Path
 ) -> tuple[str, ...]:
-    """Return the warnings to show at start-up, mostly about options that cannot take effect.
+    """Return the warnings to show at start-up, mostly about options that have no effect.
 
-    Some such options, like --gpu without a GPU, raise a SharedError instead if they were given on
-    the command line rather than by a checkpoint or a config file.
+    An example is --gpu on a machine without a GPU. If the user typed such a flag on the command
+    line, this may raise a SharedError instead.
     """
     options, on_gpu = start.experiment.options, machine.device.type == "cuda"
     exchange = extract_options(ExchangeOptions, options)

@@ -18,7 +18,7 @@ from hvdarts.runfolder.progress import MetricsRow, RunProgress
 
 
 class StepContext(NamedTuple):
-    """What the training loop passes in for one optimizer step: sample indices and callbacks."""
+    """The sample indices and callbacks that the training loop provides for one optimizer step."""
 
     step: StepSamples
     number: int  # The step's number in the run, from 1.
@@ -43,8 +43,7 @@ class Task(ABC):
 
     A task implements the training steps, the evaluation, and saving and loading its state. The
     trainer decides when to validate, save and stop. A task with extra optimizers or data streams
-    must include them in its `state_dict`. A method marked as a collective must be called by all
-    ranks together.
+    must include them in its `state_dict`.
     """
 
     def __init__(self, optimizer: Exchange, sampler: EpochSampler) -> None:
@@ -80,21 +79,19 @@ class Task(ABC):
 
     @abstractmethod
     def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
-        """Return the network's accuracy and loss on the validation split, on all ranks together.
+        """Return the network's accuracy and loss on the validation split. All ranks must call this.
 
-        An implementation must score the weights that a checkpoint would hold, such as their moving
-        average. It must call `after_round` after each batch, and return None if that callback
-        returns True to ask for a stop.
+        Score the same weights that a checkpoint would hold. Call `after_round` after each batch. If
+        that call returns True, stop early and return None.
         """
 
     def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
-        """Do any set-up that an epoch needs before its first step. All ranks call this together.
+        """Do any set-up that an epoch needs, such as rebuilding a supernet and `self.optimizer`.
 
-        Returns True when done. Lengthy work should call `after_round` regularly, and return False
-        if that callback asks for a stop. When the stopped run resumes, this method is called again
-        for the same epoch. It may replace `self.optimizer`, for example after rebuilding a
-        supernet.
+        Return True when done. During lengthy work, call `after_round` regularly. If that call
+        returns True, stop early and return False. All ranks must call this method.
         """
+        # After an early stop, the resumed run calls this again for the same epoch.
         return True
 
     def describe(self, experiment: Experiment) -> list[str]:

@@ -97,10 +97,9 @@ class Trainer:
                 raise
 
     def _refresh_last_row(self) -> None:
-        """Derive the genotype again if a finished search is rerun with other derivation options.
+        """Derive a finished search's genotype again if the user has changed how it is derived.
 
-        The new genotype replaces the genotype stored with the last validation's metrics. Nothing is
-        trained.
+        The new genotype replaces the old genotype in the last validation's metrics.
         """
         row = self.progress.last_row
         if row and self.finished and self._options_changed(*self._derive_options):
@@ -165,7 +164,7 @@ class Trainer:
 
     @property
     def _validation_due(self) -> bool:
-        """Whether to validate now: at the end of an epoch, at --eval-steps or at --max-steps."""
+        """Whether to validate now: after an epoch, every --eval-steps steps, or at --max-steps."""
         step, every = self.progress.step, self.options.eval_steps
         periodic = every is not None and step % every == 0 and step >= self._earliest_pause_step
         return self._epoch_over or (
@@ -222,14 +221,14 @@ class Trainer:
     def _step_contexts(self, meter: TrainingMeter) -> Iterator[StepContext]:
         """Yield each step's sample indices and callbacks, until it is time to validate or stop.
 
-        With asynchronous training, a rank that is too far ahead of the others waits here. While it
-        waits, it still joins the other ranks in stopping, saving or reporting progress.
+        With asynchronous training, this blocks while the rank is too far ahead of the other ranks.
         """
         progress, first_step = self.progress, self.progress.step
         steps = self.sampler.steps(progress.epoch, progress.cursor)
         while not self._pausing:
             if self._validation_due or self.optimizer.drift.must_wait:
                 self.watchdog.expect("the exchange", slow=True)
+                # A waiting rank still joins the others in stopping, saving and reporting.
                 self._handle_outcome(self.optimizer.wait(*self._count_step(meter)), meter)
                 continue
             step = next(steps)
@@ -248,11 +247,10 @@ class Trainer:
     def _count_step(
         self, meter: TrainingMeter, samples: int = 0
     ) -> tuple[ControlFlags, WorkerPosition]:
-        """Advance this rank's step counter by one and its sample counter by `samples`.
+        """Count one training step of `samples` images, and return what to tell the other ranks.
 
-        Returns two values to share with the other ranks. The first says whether this rank wants to
-        stop, save or report progress. The second is its epoch and step. A rank that is only waiting
-        for the others passes `samples=0`, which advances neither counter.
+        The result is (this rank's requests to stop, save or log; this rank's epoch and step). With
+        `samples=0`, no step is counted.
         """
         progress, options = self.progress, self.options
         progress.cursor += samples
@@ -283,10 +281,10 @@ class Trainer:
             self.log.warn(self.task.warnings.pop(0))
 
     def _handle_outcome(self, outcome: UpdateResult, meter: TrainingMeter) -> None:
-        """Act on what the ranks agreed in an optimizer step: report progress, save or stop.
+        """After an optimizer step, log progress, save or stop if any rank has asked for that.
 
-        It warns if the step was skipped because of NaN or infinite values, and raises a SharedError
-        after too many skipped steps in a row.
+        A step with NaN or infinite gradients is skipped, and causes a warning here. Too many
+        skipped steps in a row raise a SharedError.
         """
         (applied, flags, done), failures = outcome, self.optimizer.failures
         self._show_warnings()
@@ -362,8 +360,7 @@ class Trainer:
     def save(self) -> None:
         """Save a checkpoint, and copy it to model_best.pth.tar if it has the best score so far.
 
-        This is a collective. Rank 0 waits only for the copy to host memory, and the file is written
-        in the background.
+        All ranks must call this. The file is written in the background.
         """
         self.watchdog.expect("a save", slow=True)
         # After a step that lacked images, keep the last checkpoint, which still resumes exactly.
@@ -387,8 +384,8 @@ class Trainer:
     def finish(self, final_work: Callable[[AfterRound], bool]) -> None:
         """If all epochs are done, wait for pending checkpoints and call `final_work` on all ranks.
 
-        `final_work` is a last job, such as scoring the test split. Its argument is a function that
-        returns True once a stop is wanted. `final_work` must return False if it stopped early.
+        For example, `final_work` may score the test split. It receives a callback to poll, which
+        returns True if the run should stop. `final_work` must return whether it ran to completion.
         """
         if self.progress.epoch < self.options.epochs:
             return

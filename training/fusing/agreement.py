@@ -66,13 +66,13 @@ def _pass_results(
 def _mismatch(
     fused: PassResults, plain: PassResults, exact: PassResults, min_elements: int
 ) -> str | None:
-    """Return a message about the first fused-kernel result whose error is too large, or None.
+    """Return a message if the fused kernels' results are too inaccurate, or else None.
 
-    The three dicts hold the outputs and gradients of the same pass: `fused` from the fused kernels,
-    `plain` from torch's layers in the same precision, and `exact` from torch in fp32. Errors are
-    measured against `exact`. The tolerance grows with the error of `plain`, and shrinks with
-    `min_elements`, the size of the smallest feature map.
+    `fused`, `plain` and `exact` hold the outputs and gradients of the same pass. They come from the
+    fused kernels, from torch in the same precision, and from torch in fp32, respectively.
+    `min_elements` is the size of the smallest feature map.
     """
+    # Errors are measured against `exact`. The error of `plain` shows how much is just rounding.
     norms = [
         torch.stack([x.norm(), (plain[name] - x).norm(), (fused[name] - x).norm()])
         for name, x in exact.items()

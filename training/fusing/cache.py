@@ -29,7 +29,7 @@ _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 @dataclass(frozen=True)
 class TrialRecord:
-    """The result of tuning the fused kernels: fastest tile sizes, compiled kernels and timings."""
+    """The cacheable result of tuning and compiling the fused Triton kernels."""
 
     tiles: dict[str, TileConfig]
     files: CacheFiles

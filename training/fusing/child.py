@@ -31,7 +31,7 @@ _KILL_SECONDS = 60
 
 
 class TrialReply(NamedTuple):
-    """The result of a request to tune, check or time the fused kernels, or its error message."""
+    """A reply from the process that tests the fused kernels: a result or an error message."""
 
     result: Any = None
     failure: str | None = None

@@ -28,11 +28,11 @@ class GpuModel(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelChoice:
-    """Whether a run uses the fused kernels or torch's layers, and messages that tell the user."""
+    """The decision between running a network on the fused Triton kernels or on torch's layers."""
 
     kernels: str  # "fused" or "torch"; "auto" runs torch's layers and decides at the next launch.
     gpus: str = ""  # The GPU models for which this choice holds. Empty if it holds for all.
-    lines: tuple[str, ...] = ()
+    lines: tuple[str, ...] = ()  # Printed at start-up, to explain the decision.
     warnings: tuple[str, ...] = ()
 
 
@@ -57,12 +57,11 @@ def choose_kernels(
 ) -> KernelChoice:
     """Decide between the fused Triton kernels and torch's layers. All ranks must call this.
 
-    `requested` is the value of --kernels: "fused", "torch" or "auto". "auto" times both and takes
-    the faster, with two exceptions. A resumed run keeps its earlier choice, `previous`, if the GPU
-    models are the same. With `timed=False`, the fused kernels are taken whenever they work.
+    `requested` is the value of --kernels: "fused", "torch" or "auto". "auto" normally times both
+    and takes the faster. With `timed=False`, it takes the fused kernels if they work. A resumed run
+    on the same GPU models keeps its `previous` choice.
 
-    Tuning and testing the fused kernels can take minutes. `progress` is called regularly meanwhile,
-    and the attempt fails if it stalls for `timeout` seconds.
+    The decision can take minutes, so `progress` is called regularly as a heartbeat.
     """
     rank_gpus = world.gather(describe_gpu(device))
     gpus = [gpu for gpu in rank_gpus if gpu]
@@ -116,10 +115,10 @@ def _obstacle(workload: KernelWorkload, on_gpus: bool) -> str | None:
 
 
 def _describe(outcome: TrialOutcome, checked: bool, seconds: float) -> str:
-    """Return the text to print after "Kernels: fused" or "Kernels: torch" at start-up.
+    """Return the details for the start-up message about the choice of fused kernels or torch.
 
-    It gives the time of a pass with the fused kernels and with torch's layers, if both were timed.
-    It also says how long tuning and testing took (`seconds`), or that a cached result was used.
+    For example: "; a pass takes 9.1 ms fused and 20.4 ms in torch's layers (45 s)". The last number
+    is `seconds`, the time spent on tuning and testing the fused kernels.
     """
     when = "in an earlier trial" if outcome.cached else f"{seconds:.0f} s"
     if outcome.seconds is None:

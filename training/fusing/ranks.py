@@ -31,7 +31,7 @@ class TrialFailed(Exception):
 
 @dataclass(frozen=True)
 class TrialOutcome:
-    """The timings of the fused kernels and of torch's layers, and whether a cache supplied them."""
+    """The result of timing the fused Triton kernels against torch's layers."""
 
     seconds: tuple[float, float] | None  # Of one pass on the slowest rank: (fused, torch).
     cached: bool
@@ -65,11 +65,10 @@ class DistributedTrial:
         self.peers = [rank for rank, key in enumerate(self.keys) if key == self.key]
 
     def run(self, cache: KernelCache | None, timed: bool, forced: bool) -> TrialOutcome:
-        """Make the fused kernels ready to run: tune and check them, or load them from `cache`.
+        """Tune the fused kernels and check their results, or load tuned kernels from `cache`.
 
-        If `timed`, the result holds the time of a pass with the fused kernels and with torch's
-        layers. The work is done in a child process. If the child cannot open the GPU and `forced`
-        is true, this process does the work instead. Raises `TrialFailed` if any rank fails.
+        With `timed`, also time them against torch's layers, and return both times. `forced` means
+        that the user passed --kernels fused. Raises `TrialFailed` if any rank fails.
         """
         record = self._load(cache, timed) if cache else None
         cached = record is not None
@@ -134,8 +133,8 @@ class DistributedTrial:
     def _runner(self, forced: bool) -> Iterator[TrialRunner]:
         """Yield an object that tunes, checks and times the fused kernels in a child process.
 
-        The child may be unable to open the GPU. In that case, yield an object that works in this
-        process if `forced` is true, and otherwise raise `TrialFailed`.
+        If the child cannot open the GPU, this raises `TrialFailed`. With `forced`, it falls back to
+        the current process instead.
         """
         _release_memory()
         with closing(ChildProcessRunner(self.workload, self.device, self.timeout)) as child:

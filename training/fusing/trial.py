@@ -85,11 +85,10 @@ class KernelTrial:
         return None
 
     def tune(self, share: int, shares: int, processes: int) -> dict[str, TileConfig]:
-        """Time candidate tile sizes for the network's fused kernels, and return the fastest.
+        """Find the fastest tile sizes for each fused kernel, and return them in a dict by kernel.
 
-        To divide the work among ranks, the kernels are split into `shares` parts, and this rank
-        tunes only part number `share`. `processes` is the number of parallel compilers. The result
-        maps a string that identifies each kernel to its tile sizes.
+        The kernels are divided among `shares` ranks, and this rank tunes part number `share`.
+        `processes` is the number of parallel compilers.
         """
         if INTERPRETED:
             return {}
@@ -104,9 +103,8 @@ class KernelTrial:
     def check(self, tiles: dict[str, list[int]]) -> None:
         """Test the fused kernels with a forward and backward pass at each training image size.
 
-        `tiles` holds each kernel's tuned tile sizes. Raises if a pass fails. If
-        `self.workload.check` is true, it also raises if the results differ from those of torch's
-        layers.
+        `tiles` holds each kernel's tuned tile sizes. Unless result checking is turned off, a
+        RuntimeError is raised if the results differ from torch's.
         """
         from hvdarts.training.fusing.agreement import colour_mismatch, network_mismatch
 

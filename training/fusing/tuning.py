@@ -44,11 +44,8 @@ def first_launch_per_key(launches: list[KernelLaunch]) -> dict[str, KernelLaunch
 
 
 def distinct_variants(launches: list[KernelLaunch]) -> list[KernelLaunch]:
-    """Return the Triton kernel calls in `launches` that need compiling, without duplicates.
-
-    Two calls are duplicates if they share their tuned tile sizes (the same `tuning_key`) and have
-    the same size arguments. The sizes matter because Triton may specialise a kernel on them.
-    """
+    """Deduplicate Triton kernel calls, so that each variant of a kernel is compiled only once."""
+    # The size arguments matter because Triton may specialise a kernel on them.
     return list({(launch.tuning_key, launch.sizes): launch for launch in launches}.values())
 
 
@@ -59,12 +56,10 @@ class TileTuner:
         self.device, self.processes, self.progress = device, processes, progress
 
     def tune(self, launches: list[KernelLaunch], share: int, shares: int) -> dict[str, TileConfig]:
-        """Time candidate tile sizes for Triton kernel calls, and return the fastest for each call.
+        """Find the fastest tile sizes for the Triton kernel calls in `launches`, and compile them.
 
-        Calls that differ only in batch or image size have the same `tuning_key`, and are tuned
-        once. The result uses those keys. To divide the work among ranks, the keys are split into
-        `shares` parts, and this rank tunes only part number `share`. The fastest versions are also
-        compiled into Triton's cache.
+        The calls are divided among `shares` ranks, and this rank tunes part number `share`. Returns
+        a dict from each tuned call's `tuning_key` to its best tile sizes.
         """
         first_launches = first_launch_per_key(launches)
         assigned = [first_launches[key] for key in sorted(first_launches)[share::shares]]
@@ -86,12 +81,11 @@ class TileTuner:
                 raise RuntimeError(cause)
 
     def _compile_candidates(self, launches: list[KernelLaunch]) -> dict[str, list[TileConfig]]:
-        """Compile each Triton kernel call with each of its candidate tile sizes.
+        """Compile each Triton kernel call in `launches` with each of its candidate tile sizes.
 
-        Returns the candidates that compiled within a time limit, keyed by the call's `tuning_key`.
-        A call's first candidate is its default: it has no time limit, and a RuntimeError is raised
-        if it does not compile.
+        Returns a dict from each call's `tuning_key` to the tile sizes that compiled successfully.
         """
+        # The first candidate is the default, and must compile. The others have a time limit.
         self._compile_or_raise([launch.to_job(launch.candidates()[0]) for launch in launches])
         deadline = time.time() + EXTRA_COMPILE_SECONDS
         usable = {launch.tuning_key: launch.candidates()[:1] for launch in launches}
@@ -103,9 +97,9 @@ class TileTuner:
         return usable
 
     def _fastest(self, recorded: KernelLaunch, compiled: list[TileConfig]) -> TileConfig:
-        """Return the tile sizes in `compiled` with which the kernel call `recorded` runs fastest.
+        """Time the Triton kernel call `recorded` with several tile sizes, and return the fastest.
 
-        If none of them fits the GPU's resources, the call's other candidate sizes are tried.
+        `compiled` lists the tile sizes that are already compiled, which are tried first.
         """
         from triton.runtime.errors import OutOfResources
 

@@ -40,10 +40,9 @@ def network_overrides(spec: NetworkSpec) -> Overrides:
 def require_matching_network(
     path: Path, stored: StoredNetwork, request: RunRequest, classes: int
 ) -> None:
-    """Raise a UsageError if the network `stored`, read from `path`, does not fit this run.
+    """Raise a UsageError if a checkpoint's network, `stored`, conflicts with the flags or data.
 
-    It must agree with any flags such as --layers, and have one output for each of the data's
-    classes.
+    For example, its depth may differ from --layers, or its number of outputs from `classes`.
     """
     for name, value in network_overrides(stored.spec).items():
         if request.user_values.get(name, value) != value and name != "variant":
@@ -96,7 +95,10 @@ def _schedule_gives_lr(schedule: Schedule, epoch: int, lr: float) -> bool:
 
 
 def _published_schedules() -> Iterator[tuple[str, Schedule]]:
-    """Yield (command-line flags, the learning rate schedule they select) for published runs."""
+    """Yield the learning rate schedules that papers used, as (flags, schedule) pairs.
+
+    `flags` is the command-line text that selects the schedule, such as "--recipe msr-darts ...".
+    """
     for recipe in PAPER_SETTINGS:
         if recipe != "msr-darts":
             yield (

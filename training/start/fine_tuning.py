@@ -40,10 +40,10 @@ def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
 
 
 def with_source_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
-    """Return the run description `experiment` with a pretrained model's crop and interpolation.
+    """Return the run settings `experiment` with a pretrained model's resizing and interpolation.
 
-    `source` is that model's preprocessing. Only timm and torchvision networks take these settings.
-    For any other network, `experiment` is returned unchanged.
+    `source` is the pretrained model's preprocessing. Nothing changes unless the network is from
+    timm or torchvision.
     """
     current, is_cifar = experiment.preprocessing, experiment.network.network == "cifar"
     if not experiment.network.is_baseline:
@@ -77,11 +77,10 @@ def require_not_from_imagenet(val: ImageSource) -> None:
 
 
 def inherit_provenance(provenance: Provenance, source: StoredNetwork) -> Provenance:
-    """Return `provenance` with the history of the pretrained network `source` merged in.
+    """Add the history of the pretrained network `source` to a fine-tuning run's `provenance`.
 
-    `provenance` records which images and which architecture search a fine-tuning run depends on. It
-    gains the images that `source` was trained or searched on, the details and warnings of that
-    search, and a hash of the pretrained weights.
+    A Provenance records where a network came from, such as the images that it was trained on.
+    Returns an updated copy.
     """
     inherited = source.provenance
     return replace(

@@ -108,10 +108,10 @@ def new_experiment(
 
 
 def paper_recipe_for(spec: NetworkSpec) -> str | None:
-    """Return the --recipe (named training settings) of the paper that published `spec`'s cell.
+    """Return the name of the --recipe that trains the network `spec` as its paper did, or None.
 
-    A CIFAR network gets that paper's CIFAR-10 settings, and any other network its ImageNet
-    settings. Returns None if there is no such recipe.
+    A recipe is a preset of training settings. CIFAR networks get the paper's CIFAR-10 recipe, and
+    other networks get its ImageNet recipe.
     """
     paper, cifar = paper_of(spec.name), spec.network == "cifar"
     if spec.cells and spec.cells.skeleton == "nb201":

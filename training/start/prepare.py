@@ -85,9 +85,8 @@ def prepare_launch(
 ) -> tuple[StartingPoint, Dataset, RunFolder, Machine]:
     """Do the start-up work for a new or resumed run. All ranks must call this.
 
-    It chooses the run folder, checks the devices and opens the data set. Rank 0 reads any
-    checkpoint and works out the final options, and broadcasts both as the StartingPoint. Returns
-    that StartingPoint, the data set, the run folder and this rank's hardware settings.
+    Returns the run's settings with any checkpoint (the StartingPoint), the opened data set, the run
+    folder and this rank's hardware settings.
     """
     watchdog.set_limits(request.merged.timeout, request.merged.start_timeout)
     folder = RunFolder(run_on_rank_0(world, lambda: choose_run_folder(request, setup)), world)

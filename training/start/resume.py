@@ -22,10 +22,9 @@ from hvdarts.utils.options import extract_options
 
 
 def _resume_data_traits(stored: Experiment, dataset: Dataset) -> DataTraits:
-    """Return the facts about `dataset`, such as image size, on which default options depend.
+    """Return the properties of `dataset`, such as image size, that decide the default options.
 
-    `stored` describes the run that is being resumed. If an older release started that run, the
-    facts are worked out as in that release, so that the defaults do not change.
+    `stored` holds the settings of the run being resumed.
     """
     traits, size = dataset_traits(dataset), small_image_size(dataset.train)
     # Older runs, recognised by their BY_RANK split rule, counted only square images as small.

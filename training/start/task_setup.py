@@ -200,11 +200,10 @@ class TaskSetup:
     def check_resumed_network(
         self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, run_folder: str
     ) -> tuple[Experiment, list[str]]:
-        """Raise a UsageError if --arch or --operations differs from the checkpoint `saved`.
+        """Raise a UsageError if --arch or --operations does not match the checkpoint `saved`.
 
-        --accept-changed-code allows edits to the --operations file, which defines the user's own
-        operations. Returns the run's description from the checkpoint, and a line about each such
-        edit.
+        Otherwise return the checkpoint's run settings and a list of messages. The messages describe
+        any edits to the --operations file that the user allowed with --accept-changed-code.
         """
         stored, explicit_resume = saved.experiment, request.resume_from is not None
         operations_file = read_operations(request.operations)
@@ -237,9 +236,8 @@ class TaskSetup:
         return first_run_advice(request, experiment, device)
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        """Build the network `spec` on the CPU, for a start-up check of its operations' results.
+        """Build and return a CPU network from `spec`, for the numerical self-test at start-up.
 
-        That check compares the results with float64. `spec` may have smaller images and fewer
-        classes than the run's real network.
+        `spec` may have smaller images and fewer classes than the run's real network.
         """
         return build_network(spec).to_device(torch.device("cpu"))
