@@ -15,9 +15,9 @@ from hvdarts.utils.options import OptionParser
 
 
 def check_mode(options: InferOptions, images: list[str]) -> None:
-    """Raise a SharedError if the flags ask both to score a data set and to label images.
+    """Raise a SharedError if the flags mix infer.py's two modes, scoring and labelling images.
 
-    A wrong suffix on the --output or --features file is an error too.
+    The --output and --features files must also have suffixes that suit the mode.
     """
     labelled = options.data or options.val_dir
     if images and (labelled or options.per_class):

@@ -36,7 +36,7 @@ class Score:
     commonest_share: float | None = None
 
     def as_row(self, prefix: str) -> dict[str, float]:
-        """Return the metrics that are not None as a dict, with `prefix` before each key."""
+        """Return the metrics as a dict, leaving out None values. Each key starts with `prefix`."""
         names = ("loss", "top1", "top5", "images", "damaged", "balanced_top1", "commonest_share")
         return {prefix + n: getattr(self, n) for n in names if getattr(self, n) is not None}
 
@@ -54,12 +54,12 @@ class Score:
 
 
 def _is_near_chance(score: float, chance: float, images: int) -> bool:
-    """Return whether an accuracy on `images` images is too close to chance to show any learning.
+    """Return whether the accuracy `score` is little better than random guessing.
 
-    `score` and `chance` are percentages. To show learning, `score` must beat `chance` by about two
-    standard errors, plus a margin of up to two percentage points.
+    `score` and `chance` are percentages, and `images` is the number of images scored.
     """
     chance_fraction = chance / 100
+    # The margin is two standard errors, plus up to two percentage points.
     margin = 2 * math.sqrt(chance_fraction * (1 - chance_fraction) / max(images, 1)) + min(
         2 * chance_fraction, 0.02
     )

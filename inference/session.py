@@ -23,10 +23,10 @@ from hvdarts.utils.errors import UsageError
 
 
 def read_for_inference(options: InferOptions) -> TrainedModel:
-    """Return the model in the --checkpoint file, with flags such as --mean applied to it.
+    """Read and return the model in the --checkpoint file.
 
-    Those flags override the stored preprocessing. Raises a UsageError if the --output or --features
-    file cannot be written.
+    Flags such as --mean override the model's stored preprocessing. Raises a UsageError if the
+    --output or --features file cannot be written.
     """
     if options.checkpoint is None:
         raise UsageError("Name the network with --checkpoint FILE, such as a model_best.pth.tar.")

@@ -88,8 +88,9 @@ def read_trained_model(
 ) -> TrainedModel:
     """Read a network, its classes and its preprocessing from a checkpoint or an exported file.
 
-    `arch` names the cell if the file comes from another program. `operations` is the Python file of
-    any user-defined operations. An .onnx or .pt2 file is accepted only if `takes` lists its suffix.
+    Another program's checkpoint may not store its genotype, so `arch` can name the genotype.
+    `operations` is a Python file of user-defined operations. `takes` lists the export formats that
+    the caller accepts, out of ".onnx" and ".pt2".
     """
     stored = read_checkpoint(path, arch, operations, accept_changed_code, takes)
     saved = Checkpoint.from_content(stored.content)
