@@ -90,10 +90,9 @@ class Checkpoint:
     micro_batch_sizes: list[int]
 
     def is_best_of(self, later: "Checkpoint") -> bool:
-        """Return whether this checkpoint holds the weights with the run's best validation top-1.
+        """Return whether this checkpoint has the best validation top-1 of its run.
 
-        `later` is a newer checkpoint of the run. It records the best top-1 so far, and the step at
-        which that score was reached.
+        The run's best score is read from `later`, a newer checkpoint of the same run.
         """
         progress, best_step = self.progress, later.progress.best_step
         is_at_best_step = progress.step == progress.validated_step == best_step

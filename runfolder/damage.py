@@ -90,12 +90,9 @@ class DamagedImageTracker:
         )
 
     def _report(self, split: str, name: str, reason: str) -> None:
-        """Warn about an unreadable image, and append its name and error to the file `self.path`.
-
-        Does nothing if that file already listed the image when this process started.
-        """
+        """Warn about an unreadable image, and append its name and error to the file `self.path`."""
         name, reason = (printable(text).replace("\n", "\\n") for text in (name, reason))
-        if f"{split}\t{name}" in self._listed:
+        if f"{split}\t{name}" in self._listed:  # Already reported before the run was resumed.
             return
         if len(self.known) <= MAX_WARNINGS:
             self.log.warn(f"Leaving out the damaged {split} image {name}: {reason}")

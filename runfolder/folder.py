@@ -99,11 +99,7 @@ class RunFolder:
         )
 
     def _take_lock(self) -> None:
-        """Create and lock the run folder, or raise a UsageError if another job holds the lock.
-
-        If the launcher can restart this job, the holder may be rank 0 from before a restart. In
-        that case, wait a while for the lock before raising.
-        """
+        """Create and lock the run folder, or raise a UsageError if another job holds the lock."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             mode: Literal["xb", "ab"] = "xb" if self._seemed_unused else "ab"
@@ -118,6 +114,7 @@ class RunFolder:
                 ) from None
             raise write_error(self.path, error) from None
         locked, deadline = try_lock(lock), time.monotonic() + LOCK_SECONDS
+        # After a restart by the launcher, the previous rank 0 may hold the lock for a while.
         while locked is False and may_restart() and time.monotonic() < deadline:
             self.log.warn_once(
                 f"{self.path} is locked, perhaps by the rank 0 from before a restart. Waiting up "
@@ -140,9 +137,9 @@ class RunFolder:
     ) -> None:
         """Lock the run folder and prepare its files for a new or resumed run.
 
-        This writes config.toml, and discards metrics that were logged after the step in `progress`.
-        `damaged` lists corrupt checkpoints, which get the suffix .damaged. If `publish` is true,
-        the files of per-epoch metrics are written now instead of with the next checkpoint.
+        `progress` is the position from which training starts. Metrics logged after that position
+        are discarded. The corrupt checkpoints in `damaged` are renamed to *.damaged. With
+        `publish`, the files of per-epoch metrics are written now instead of at the next checkpoint.
         """
         self.require_usable(options)
         self._take_lock()
@@ -187,8 +184,8 @@ class RunFolder:
     def require_lock(self, to_write: bool = False) -> None:
         """Raise a UsageError if the run folder was moved, removed or replaced since it was locked.
 
-        Pass `to_write=True` just before writing to the folder, to get a strict check. Otherwise the
-        check runs at most a few times per second, and passes if the lock file cannot be reached.
+        By default the check is best-effort and may be skipped. Pass `to_write=True` before writing
+        to the folder, to force the check.
         """
         if self._lock is None or not (to_write or time.monotonic() > self._next_lock_check):
             return
@@ -198,7 +195,7 @@ class RunFolder:
                 os.stat(self.path / LOCK_FILE), os.fstat(self._lock.fileno())
             )
         except OSError:
-            is_same_file = not to_write
+            is_same_file = not to_write  # An unreachable lock file matters only before a write.
         if not is_same_file:
             self._lost = True
             self.log.detach()
@@ -248,15 +245,11 @@ class RunFolder:
             self.stop_file.unlink(missing_ok=True)
 
     def fail_with(self, error: BaseException, progress: RunProgress) -> None:
-        """Record that `error` made the run fail, then wait for pending checkpoint writes.
-
-        If `error` says that another rank died, that rank may have left the cause in failure.txt.
-        The cause is then added to the message in the log and in status.json.
-        """
+        """Record that `error` made the run fail, then wait for pending checkpoint writes."""
         reason = explain_error(error) or f"{type(error).__name__}: {error}"
         self._failed = True
         self.log.close_bar()
-        if isinstance(error, RankLost):
+        if isinstance(error, RankLost):  # The dead rank may have left the cause in failure.txt.
             with suppress(OSError):
                 other_ranks_error = (self.path / "failure.txt").read_text("utf-8", "replace")
                 reason = f"{other_ranks_error} Rank 0 then saw: {error}"

@@ -46,12 +46,12 @@ class Log:
     def attach(self, path: Path, epoch_lines: list[str]) -> None:
         """Start appending to the log file at `path`, beginning with the messages logged so far.
 
-        A resumed run passes `epoch_lines`, one summary line for each epoch finished before its
-        checkpoint. Any of these that the file lacks are added. Summaries of later epochs are
-        removed from the file, because those epochs will be trained again.
+        `epoch_lines` holds a summary line for each finished epoch. The file's epoch summaries are
+        first made to match that list.
         """
         lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
         numbers = [int(match[1]) if match else 0 for match in map(_EPOCH_LINE.match, lines)]
+        # Drop the summaries of epochs after the checkpoint, which will be trained again.
         kept = [line for line, n in zip(lines, numbers, strict=True) if n <= len(epoch_lines)]
         missing = [
             _with_timestamps(line) for n, line in enumerate(epoch_lines, 1) if n not in set(numbers)

@@ -34,28 +34,28 @@ def add_rows(sums: MeasurementSums, rows: list[Measurement]) -> None:
 
 
 def epoch_means(sums: MeasurementSums) -> dict[str, float]:
-    """Return an epoch's mean of each timing and traffic measurement, from the running `sums`.
+    """Return an epoch's mean of each timing and network-traffic measurement.
 
-    The result also has the maximum of two measurements: `staleness` (how many global updates a
-    worker had missed) and `lead` (how many steps a worker was ahead of the slowest worker).
+    `sums` maps each measurement's name to its [total, count, maximum] over the epoch.
     """
     steps = sums["step_s"][1]
     means = {
         key: total / (steps if key in _PER_STEP else count)
         for key, (total, count, _) in sums.items()
     }
+    # Staleness counts the global updates that a worker had missed. Lead counts the steps by which
+    # a worker was ahead of the slowest worker.
     return means | {f"{key}_max": sums[key][2] for key in ("staleness", "lead") if key in sums}
 
 
 def write_rows(folder: Path, rows: list[Measurement], size: int) -> int:
-    """Append per-step timings and traffic to exchange.jsonl, and return its new size in bytes.
+    """Append per-step timings and traffic to exchange.jsonl, and return the file's size in bytes.
 
-    `size` is the file's size after the last successful write, and anything beyond it is cut off
-    first. Write errors are ignored.
+    `size` is the size that the previous call returned. Write errors are ignored.
     """
     # If the disk is full, the next checkpoint save will report it.
     with suppress(OSError), (folder / MEASUREMENTS_FILE).open("ab") as file:
-        file.truncate(size)
+        file.truncate(size)  # Cut off anything that a failed write left behind.
         file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
         file.flush()
         size = os.fstat(file.fileno()).st_size

@@ -23,14 +23,13 @@ _PACK_FILES = ("pack.json", *(f"{split}.index.safetensors" for split in ("train"
 
 
 def require_no_user_files(folder: Path) -> None:
-    """Raise a UsageError if a new run in `folder` would overwrite files that belong to the user.
+    """Raise a UsageError if a new run in `folder` would overwrite the user's own files.
 
-    Files such as config.toml count as the user's unless the folder also has the lock file that
-    every hvdarts run leaves. The caller must already have checked that the folder holds no
-    checkpoint.
+    An example is a config.toml in a folder that no run has used. Call this only for a folder
+    without checkpoints.
     """
     taken = [name for name in RUN_FILES if os.path.lexists(folder / name)]
-    if taken and not (folder / LOCK_FILE).exists():
+    if taken and not (folder / LOCK_FILE).exists():  # Every run leaves a lock file.
         raise UsageError(
             f"{folder} is not a run folder, and a run there would overwrite your "
             f"{join_first(taken)}. Choose another --save, such as a folder inside it."
@@ -40,12 +39,11 @@ def require_no_user_files(folder: Path) -> None:
 def check_output_path(
     path: Path, flag: str, inputs: Iterable[str | None] = (), *, kind: OutputKind | None = None
 ) -> None:
-    """Raise a UsageError unless a command may write its output file to `path`.
+    """Raise a UsageError if the output file `path` is unwritable or must not be overwritten.
 
-    The path must be writable. An existing file may be replaced only if it is empty, or is an
-    earlier hvdarts output of the type `kind`, such as predictions. The command's input files
-    (`inputs`) are never replaced. Nor are the metadata files of a run folder or of the output of
-    `hvdarts pack`.
+    A command may overwrite only an empty file or an earlier hvdarts output. `kind` limits this to
+    one type of output, such as predictions. The command's own input files, `inputs`, are never
+    overwritten.
     """
     require_writable(path, flag)
     if not path.exists():

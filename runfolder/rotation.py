@@ -31,11 +31,11 @@ def rotated_path(folder: Path, age: int) -> Path:
 
 
 def _rotated_ages(folder: Path) -> list[int]:
-    """Return the number N of each older checkpoint checkpoint.N.pth.tar in `folder`, ascending.
+    """Return the numbers N of the files checkpoint.N.pth.tar in `folder`, in ascending order.
 
-    The list ends where two numbers in a row are missing, and files with higher numbers are taken to
-    be the user's own copies. A gap of one number is allowed, because a crash can leave such a gap.
+    Counting stops at the first gap of two or more numbers. For example, 1, 3, 7 gives [1, 3].
     """
+    # A crash can leave a gap of one number. Files after a larger gap are the user's own copies.
     ages: list[int] = []
     while nearest := [n for n in (1, 2) if rotated_path(folder, max(ages, default=0) + n).exists()]:
         ages.append(max(ages, default=0) + nearest[0])
@@ -84,12 +84,12 @@ def _read_if_intact(path: Path) -> Checkpoint | None:
 def _belongs_to_folder(saved: Checkpoint | None, folder: Path, save: str | None) -> bool:
     """Return whether the checkpoint `saved` was written by the run in `folder`.
 
-    Some checkpoints do not record their run folder. Such a checkpoint counts as this run's if its
-    stored --save option equals `save`, the current value of --save.
+    `save` is that run's --save option.
     """
     if saved is None:
         return False
     run, options = saved.experiment.run, saved.experiment.options
+    # A checkpoint without a run id does not record its folder, so compare --save instead.
     return run.folder == str(folder.resolve()) if run.id else options.save == save
 
 
@@ -149,11 +149,7 @@ def find_best_checkpoint(saved: Checkpoint, folder: Path) -> Path | None:
 
 
 def _is_foreign_file(path: Path, experiment: Experiment) -> bool:
-    """Return whether `path` is an existing file that the current run did not write.
-
-    `experiment` describes the current run. A checkpoint counts as this run's if it stores the same
-    run id. If it stores no id, the --save options are compared instead.
-    """
+    """Return whether `path` exists and was not written by the run that `experiment` describes."""
     if not path.exists():
         return False
     try:
@@ -171,10 +167,10 @@ def _is_foreign_file(path: Path, experiment: Experiment) -> bool:
 def check_epoch_file_paths(
     experiment: Experiment, folder: Path, epochs_done: int, resumed: bool
 ) -> None:
-    """Raise a UsageError if the per-epoch checkpoints of --checkpoint-format would destroy a file.
+    """Raise a UsageError if saving per-epoch checkpoints would overwrite an unrelated file.
 
-    Their names must not clash with the run's recent checkpoints, checkpoint.N.pth.tar. For epochs
-    that are still to be saved, they also must not clash with a file that this run did not write.
+    --checkpoint-format sets the names of the per-epoch checkpoints. Those names must not clash with
+    another run's files, or with this run's checkpoint.N.pth.tar files.
     """
     pattern = experiment.options.checkpoint_format
     if not pattern:
@@ -248,9 +244,10 @@ class CheckpointWriter:
     def _write(
         self, checkpoint: Checkpoint, copies: list[Path], earlier_writes: list[Future[None]]
     ) -> None:
-        """Write a checkpoint to each path in `copies`, and then to checkpoint.pth.tar.
+        """Write `checkpoint` to each path in `copies`, and then to checkpoint.pth.tar.
 
-        If one of `earlier_writes` failed, its error is raised and nothing is written.
+        `earlier_writes` holds the futures of previous saves. If any of those saves failed, this
+        method raises that error and writes nothing.
         """
         for write in earlier_writes:
             write.result()  # After a failed write, a later one could claim a best that was lost.

@@ -27,11 +27,9 @@ CLOSE_TIMEOUT_SECONDS = 30.0  # The longest wait for the client, once the run is
 
 
 def _message(row: MetricsRow, options: ResolvedOptions) -> MetricsRow:
-    """Convert the metrics of a step or a validation to a message for the wandb client process.
-
-    Each message gets a "position", a number that increases through the run. After a resume, the
-    client uses it to skip metrics that were already uploaded.
-    """
+    """Convert the metrics of a step or a validation to a message for the wandb client process."""
+    # The position increases through the run. After a resume, the client uses it to skip metrics
+    # that were already uploaded.
     if "epoch" in row:
         position = 2 * row["step"] + 1
         metrics = validation_scalars(row, options) | {"epoch": row["epoch"]}
