@@ -51,15 +51,11 @@ class WorkerPosition(NamedTuple):
 
 
 class UpdateResult(NamedTuple):
-    """What a step of the distributed optimizer reports to the training loop.
-
-    `applied` is False if the step was skipped. `control` holds the ranks' requests to stop, save or
-    log progress. `done` is True once every rank has taken its last step before validation.
-    """
+    """The outcome of one optimizer step, which tells the training loop what to do next."""
 
     applied: bool  # False if a value was not finite, so that the step was skipped.
     control: ControlFlags  # The agreed flags. A rank repeats its request until it appears here.
-    done: bool  # All workers have taken their last step.
+    done: bool  # All workers have taken their last step before validation.
 
 
 class WorkerDrift(NamedTuple):
@@ -134,10 +130,10 @@ class Exchange(ABC):
         return WorkerDrift()
 
     def wait(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
-        """Join the other ranks' next communication without contributing a gradient.
+        """Communicate with the other ranks without sending a gradient or training.
 
-        A rank that is too far ahead calls this instead of `step`, until the slower ranks catch up.
-        Returns the ranks' requests to stop, save or log progress, as `step` does.
+        A rank that is too far ahead calls this instead of `step`. The result says whether any rank
+        asks to stop, save or log progress.
         """
         raise RuntimeError("This exchange is synchronous, so no worker ever waits for the others.")
 
@@ -150,10 +146,10 @@ class Exchange(ABC):
         return []
 
     def exclude_data_wait(self, data_wait: Callable[[], float]) -> None:  # noqa: B027
-        """Tell the step timer how to find the time lost to data loading, so it can subtract that.
+        """Exclude the time spent waiting for batches from the measured step times.
 
-        `data_wait` returns the total seconds that this rank has waited for batches so far. This
-        base class times nothing, so it ignores the call.
+        `data_wait` returns the total seconds waited so far. This base class measures nothing, so it
+        ignores the call.
         """
 
     def measurement_warnings(self, rows: list[Measurement]) -> list[str]:
@@ -169,22 +165,20 @@ class Exchange(ABC):
     def _propagate_nonfinite_statistics(self) -> None:
         """Put NaN into the gradient if any BatchNorm running statistic is not finite.
 
-        Steps with a non-finite gradient are skipped. The NaN makes that also happen when only the
-        statistics have overflowed.
+        The NaN makes the optimizer skip this step.
         """
         zero_or_nan = (self.flat.statistics * 0).sum()
         for span in self.flat.spans.values():  # Every group: a frozen one's gradient is zeroed.
             self.flat.gradient[span.start].add_(zero_or_nan)
 
     def _update_scaler(self, finite: bool, failures: int) -> int:
-        """Update the AMP loss scale after a step, and return the new count of failed steps.
+        """Update the AMP loss scale, and return the new count of consecutive failed steps.
 
-        If the gradient was `finite`, the count is reset to 0. Otherwise the BatchNorm statistics
-        are rolled back, and the old count, `failures`, grows by one if the loss scale is already 1
-        or less.
+        If the gradient was not finite, this step's changes to the BatchNorm statistics are undone.
         """
         if not finite:
             self.flat.restore_statistics(self._statistics_backup)
+            # Above a scale of 1, the scale itself may have caused the overflow.
             failures += self.scaler.get_scale() <= 1
         self.scaler.update()
         return 0 if finite else failures
@@ -204,11 +198,10 @@ class Exchange(ABC):
 
     @contextmanager
     def consensus(self) -> Iterator[dict[str, Any]]:
-        """Temporarily give every rank the same network, for evaluation or saving.
+        """Give every rank the same weights and BatchNorm statistics within a `with` block.
 
-        Within the `with` block, all ranks hold the same weights and their mean BatchNorm
-        statistics. On exit, each rank gets its own values back. Yields a dict to store in a
-        checkpoint. The dict holds each rank's own statistics, or is empty if those are all equal.
+        Yields a dict for the checkpoint. If the ranks' BatchNorm statistics differed before the
+        block, the dict holds every rank's original statistics.
         """
         local_statistics = self.flat.copy_statistics()
         rows = self._average_statistics()
@@ -218,10 +211,9 @@ class Exchange(ABC):
             self.flat.restore_statistics(local_statistics)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the loss scaler's state and the count of failed steps, for a checkpoint.
+        """Return the AMP loss scaler's state and the count of non-finite steps, for a checkpoint.
 
-        Subclasses add their own state. All ranks must call this, but only rank 0's result is
-        complete.
+        All ranks must call this, since subclasses gather further state on rank 0.
         """
         return {"scaler": self.scaler.state_dict(), "failures": self.failures}
 
@@ -242,15 +234,14 @@ class Exchange(ABC):
         return all(bool(vector.isfinite().all()) for vector in vectors if vector is not None)
 
     def start(self, state: dict[str, Any], optimizer_state: dict[str, Any] | None = None) -> None:
-        """Prepare for the first step. When resuming, restore the state saved in the checkpoint.
+        """Prepare for the first training step, and restore any state loaded from a checkpoint.
 
-        All ranks must call this, after their networks have been given the same weights. `state` is
-        empty for a new run. When resuming, it is the dict that `state_dict` returned, merged with
-        the dict that `consensus` yielded.
+        `state` is empty for a new run. All ranks must call this, and must already hold the same
+        weights.
         """
         if optimizer_state:
             self.optimizer.load_state_dict(optimizer_state)
-        self._start(state)
+        self._start(state)  # On resuming, `state` merges the dicts of `state_dict` and `consensus`.
 
     def _start(self, state: dict[str, Any]) -> None:
         self._load_scaler(state)

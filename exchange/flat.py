@@ -18,10 +18,7 @@ ALIGNMENT = {"cuda": 4}
 
 @dataclass(frozen=True, order=True)
 class ParameterGroup:
-    """The key by which parameters are sorted into optimizer groups.
-
-    It says whether a parameter gets weight decay, and whether it belongs to the classifier.
-    """
+    """Identifies an optimizer's parameter group, such as "classifier, with weight decay"."""
 
     has_decay: bool = True
     is_head: bool = False
@@ -110,10 +107,9 @@ class FlatNetwork:
         return torch.cat([view.flatten() for view in self.views(vector.cpu())])
 
     def from_stored(self, stored: Tensor) -> Tensor:
-        """Convert a checkpoint's vector of one value per weight back to the in-memory format.
+        """Convert a per-weight vector from a checkpoint to the memory layout of `self.weights`.
 
-        The result has the same order, padding and device as `self.weights`, the concatenation of
-        the network's parameters.
+        `self.weights` is one 1-D tensor that holds all parameters, with padding between them.
         """
         vector = stored.new_zeros(len(self.weights))
         pieces = stored.split([parameter.numel() for parameter in self.parameters])

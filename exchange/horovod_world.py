@@ -118,11 +118,12 @@ class HorovodWorld(World):
 
     @staticmethod
     def _operation_name(operation: str, tensor: Tensor) -> str:
-        """Name a Horovod call after `operation` and the device, dtype and row shape of `tensor`.
+        """Return a name for a Horovod collective, such as "sum.cpu.torch.float32.(3,)".
 
-        Horovod pairs up the ranks' calls by name. So if a bug makes the ranks pass different kinds
-        of tensor, they stall, and Horovod's warning prints the differing names.
+        The name includes the device type, the dtype and every dimension of `tensor` but the first.
         """
+        # Horovod pairs up the ranks' calls by name. So if a bug makes the ranks pass different
+        # kinds of tensor, they stall, and Horovod's warning prints the differing names.
         return f"{operation}.{tensor.device.type}.{tensor.dtype}.{tuple(tensor.shape[1:])}"
 
     def stage(self, tensor: Tensor) -> Tensor:

@@ -60,10 +60,10 @@ def launched_rank() -> int:
 
 
 def adopt_torch_variables() -> bool:
-    """Return whether environment variables tell the ranks to connect through torch.distributed.
+    """Return whether the ranks should connect through torch.distributed rather than Horovod.
 
-    torch.distributed needs RANK and WORLD_SIZE, which srun and mpirun do not set. So before
-    returning True under those launchers, this copies both values from the launcher's own variables.
+    The answer depends on environment variables. If it is True under srun or mpirun, this also sets
+    RANK and WORLD_SIZE, which torch.distributed needs.
     """
     env = os.environ
     if is_under_torchrun() or "HOROVOD_SIZE" in env:

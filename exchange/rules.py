@@ -18,10 +18,9 @@ MAX_SLOWDOWN = 1000
 
 
 def unused_options(options: ExchangeOptions) -> dict[str, str]:
-    """Find the options that have no effect, given the values of the others in `options`.
+    """Map each option that currently has no effect to the flag that would give it an effect.
 
-    Returns a dict from each such option's name to the flags that it needs, for example
-    {"topk_ratio": "--codec topk"}.
+    For example, without top-k compression the result includes {"topk_ratio": "--codec topk"}.
     """
     schedule, change = options.exchange, options.codec == "change"
     server = schedule == "server"
@@ -133,7 +132,7 @@ def check_exchange_options(options: ExchangeOptions, workers: int, given: Collec
 
 
 def has_synchronous_weights(options: ExchangeOptions) -> bool:
-    """Return whether `options` keep the ranks in step, so that they can agree on the weights.
+    """Return whether all ranks take the same number of steps between weight exchanges.
 
     This is False for a parameter server, and for local SGD with --adaptive-steps.
     """
@@ -142,10 +141,9 @@ def has_synchronous_weights(options: ExchangeOptions) -> bool:
 
 
 def state_signature(options: ExchangeOptions, workers: int) -> dict[str, Any]:
-    """Return a dict of the worker count, the update method (--exchange) and the compression.
+    """Return a dict of the number of workers, the --exchange method and the --codec compressor.
 
-    A checkpoint stores this dict. A resumed run restores per-worker state, such as compression
-    errors, only if its own dict equals the stored dict.
+    Per-worker state in a checkpoint can be restored only if these three are unchanged.
     """
     schedule, codec = options.exchange, options.codec
     if schedule == "server":
@@ -180,9 +178,9 @@ def method_flags(options: ExchangeOptions) -> str:
 
 
 def _describe_method(options: ExchangeOptions) -> str:
-    """Describe, for a message, how the ranks combine their updates, such as "--codec topk".
+    """Return the flags that say how the ranks combine their updates, such as "--codec topk".
 
-    The text lists the non-default flags that select the method, or is "the default exchange".
+    Returns "the default exchange" for a plain all-reduce.
     """
     codec = "dense" if options.codec == "fp16" else options.codec
     return method_flags(replace(options, codec=codec, straggler=())) or "the default exchange"
@@ -195,12 +193,10 @@ def check_resume(
     state: dict[str, Any],
     explicit_resume: bool,
 ) -> list[str]:
-    """Check that a resumed run may switch from its `stored` communication options to `options`.
+    """Check that a resumed run may change its communication options from `stored` to `options`.
 
-    Changing how the ranks combine their updates raises a UsageError, unless the user passed
-    --resume (`explicit_resume`). If the change would discard per-worker data in the checkpoint's
-    `state`, the user must pass --reset-exchange-state instead. Returns log lines that describe the
-    changes.
+    Returns log lines that describe the changes. Raises a UsageError if a change needs a confirming
+    flag (--resume or --reset-exchange-state) that the user did not pass.
     """
     notes, states = [], state.get("private", ())
     saved, current = state.get("signature", {}), state_signature(options, workers)

@@ -83,8 +83,7 @@ def _address_of(interface: str) -> str | None:
 def _find_interface(address: str, nodes: int) -> str:
     """Return the name of the network interface that has the IP `address`.
 
-    Other nodes cannot reach a loopback address. So if there are several `nodes`, and `address` is
-    loopback or belongs to no interface, this returns the interface of the default route.
+    In a multi-node job, a loopback or unknown address gives the default route's interface instead.
     """
     matches = [name for _, name in socket.if_nameindex() if _address_of(name) == address]
     # Many hosts resolve their own name to loopback, where no other node can reach them.
@@ -109,10 +108,10 @@ def _rendezvous_endpoint() -> tuple[str, int] | None:
 
 
 def choose_interface(variable: str, timeout: float) -> None:
-    """Under srun, make Gloo and NCCL use the network interface through which rank 0 is reached.
+    """Under srun, make Gloo and NCCL use the network interface that leads to rank 0.
 
-    The interface's name is stored in NCCL_SOCKET_IFNAME and in the environment variable that
-    `variable` names, unless they are already set.
+    `variable` is the name of the environment variable from which Gloo reads its interface. An
+    interface that the user has already set is kept.
     """
     endpoint = _rendezvous_endpoint()
     if endpoint:

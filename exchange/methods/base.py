@@ -117,10 +117,9 @@ class ExchangeMethod(Exchange):
     def _start_status_gather(
         self, control: ControlFlags, position: WorkerPosition
     ) -> PendingCollective:
-        """Start an all-gather of each rank's status, and return a handle to wait on.
+        """Start an all-gather of each rank's progress and its requests to stop, save or log.
 
-        The status is the rank's requests to stop, save or report, its step number, whether that
-        step is its last, and its count of non-finite steps.
+        Returns a handle to wait on.
         """
         row = torch.tensor([[*control, position.is_last, position.step, self.local_failures]])
         return self.world.start_concatenate(row)
@@ -164,15 +163,14 @@ class ExchangeMethod(Exchange):
             self.flat.weights.copy_(local_weights)
 
     def _private_state(self) -> CodecState:
-        """Return this rank's own state for a checkpoint, such as how many steps it is ahead.
+        """Return the checkpoint data that is specific to this rank.
 
-        A resumed run loads this state only if the number of ranks and the method of combining their
-        updates are unchanged.
+        An example is the number of steps by which this rank is ahead of the slowest rank.
         """
         return {"lead": self.lead} if self.lead else {}
 
     def _load_private(self, states: list[CodecState]) -> None:
-        """Restore this rank's own state from `states`, which has one saved dict per worker."""
+        """Restore this rank's checkpoint data. `states` has one saved dict per training rank."""
         self.lead = 0 if self.worker is None else states[self.worker].get("lead", 0)
 
     def state_dict(self) -> dict[str, Any]:

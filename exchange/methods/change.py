@@ -34,10 +34,9 @@ class ChangeCodec(Codec):
         self.recent: deque[Tensor] = deque(maxlen=options.change_window)
 
     def threshold(self, epoch: int) -> float:
-        """Return how much a gradient entry must have changed since it was last sent to be resent.
+        """Return the amount by which a gradient entry must change before it is sent again.
 
-        The threshold is the value of --change-threshold at `epoch`, times the root mean square of
-        the previous step's averaged gradient.
+        The amount is --change-threshold times the root mean square of the last averaged gradient.
         """
         rms = (self.previous_norm or 0) / math.sqrt(len(self.unsent))
         return value_at(self.options.change_threshold, epoch) * rms

@@ -29,10 +29,9 @@ LENGTH_PREFIX_BYTES = 8  # Each payload is preceded by its length, as an int64.
 
 
 class ReceivedMessages(NamedTuple):
-    """The result of sharing every rank's gradient or weight change with all the other ranks.
+    """The result of averaging the ranks' compressed gradients or weight changes.
 
-    `combined` is the mean, or a robust average, of all ranks' vectors. `local` is this rank's own
-    vector after compression and decompression.
+    `combined` is the average. `local` is this rank's own contribution after decompression.
     """
 
     combined: Tensor
@@ -99,7 +98,7 @@ class PendingTransfer:
 
 
 class MessageChannel:
-    """Compresses and sends this rank's gradient or weight change, and merges those of all ranks."""
+    """Shares compressed gradients or weight changes between the ranks, and averages them."""
 
     def __init__(
         self,

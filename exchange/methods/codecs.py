@@ -19,16 +19,15 @@ CodecState = dict[str, Any]
 
 
 class MessageContext(NamedTuple):
-    """Identifies a gradient or weight change being sent: the run's seed, sender, epoch and step.
+    """Says which worker is sending a gradient or weight change, and at which step.
 
-    Random choices, such as stochastic rounding, are seeded from these values. For a weight change
-    that spans several steps, `step` is the last of them.
+    Compressors use these values to seed random choices, such as stochastic rounding.
     """
 
     seed: int = 0
     worker: int = 0
     epoch: int = 0
-    step: int = 0
+    step: int = 0  # For a weight change that spans several steps, the last of them.
 
     def generator(self, purpose: Purpose, device: torch.device) -> torch.Generator:
         """Return a random generator derived from the run's seed, worker, step and `purpose`."""
@@ -90,9 +89,9 @@ class Codec:
         return unpack(payload, self.dtype).float()
 
     def observe(self, combined: Tensor) -> None:
-        """Show the compressor the gradient that resulted from merging all ranks' gradients.
+        """Let the compressor adapt to `combined`, the latest gradient averaged over all ranks.
 
-        This base class ignores it. A subclass may use it to adapt its compression.
+        This base class does nothing.
         """
 
     def shared_state(self) -> CodecState:

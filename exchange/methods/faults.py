@@ -21,10 +21,10 @@ def flatten_fault(message: Tensor) -> Tensor:
 def corrupt(
     message: Tensor, options: ExchangeOptions, world: World, context: MessageContext
 ) -> Tensor:
-    """Return a corrupted copy of the gradient `message` if this worker should simulate a fault.
+    """Return the gradient `message`, corrupted if this worker is simulating a fault.
 
-    With `--faulty N`, the first N workers do so. The others get `message` back unchanged. All ranks
-    must call this, since one kind of fault (`--fault collude`) needs an all-reduce.
+    With `--faulty N`, the first N workers simulate faults. All ranks must call this, since it may
+    run an all-reduce.
     """
     faulty = context.worker < options.faulty
     if options.faulty and options.fault == "collude":

@@ -61,14 +61,14 @@ class LocalSGD(ExchangeMethod):
 class OverlappedLocalSGD(LocalSGD):
     """Local SGD that overlaps communication with computation (the OSP and LOSP methods).
 
-    Each worker takes several steps alone. It then sends its weight change in the background, while
-    it takes the next several steps. Requests to stop or save travel with the weight change, so they
-    take effect several steps late.
+    Each worker takes several steps alone. It then sends its weight change in the background while
+    it continues to train.
     """
 
     def __init__(self, parts: ExchangeParts) -> None:
         super().__init__(parts)
         self.round_start = self.flat.weights.clone()
+        # Requests to stop or save travel with the weight change, so they act several steps late.
         self._in_flight: tuple[PendingTransfer, PendingCollective] | None = None
         self._steps_in_flight = 0
 
@@ -82,10 +82,9 @@ class OverlappedLocalSGD(LocalSGD):
         return super()._is_round_over() or (self.options.adaptive_steps and arrived)
 
     def _receive(self, wait_field: str) -> UpdateResult:
-        """Wait for the workers' weight changes in transit, and apply them to the shared weights.
+        """Wait for the workers' weight changes to arrive, and apply them to the global weights.
 
-        Returns the requests to stop, save or log progress that arrived with them. The time spent
-        waiting is logged under the name `wait_field`.
+        The result says whether any worker asks to stop, save or log progress.
         """
         if self._in_flight is None:
             return LOCAL_STEP_RESULT
@@ -101,11 +100,10 @@ class OverlappedLocalSGD(LocalSGD):
     def _end_round(
         self, control: ControlFlags, position: WorkerPosition, wait_field: str = "comm_s"
     ) -> UpdateResult:
-        """Apply all workers' previous weight changes, and start sending this worker's new change.
+        """Apply the weight changes that the workers sent last time, and send this worker's new one.
 
-        The sending normally continues in the background. Before a stop, a save or a validation,
-        this method waits for it, so that no change is missing from the weights. Returns the ranks'
-        requests to stop, save or log progress.
+        The new change is normally sent in the background. The result says whether any worker asks
+        to stop, save or log progress.
         """
         if self._in_flight and wait_field == "comm_s":
             self.profiler.record(staleness=self._steps_in_flight)
@@ -119,6 +117,7 @@ class OverlappedLocalSGD(LocalSGD):
         transfer = self.channel.start(change, self._message_context(position))
         self._in_flight = transfer, self._start_status_gather(control, position)
         all_at_end = position.is_last and not self.options.adaptive_steps
+        # Before a stop, a save or a validation, no change may be missing from the weights.
         if previous.control.stop or previous.control.save or all_at_end:
             latest = self._receive(wait_field)
             self._start_round(self.weights)

@@ -38,9 +38,9 @@ def _local_address() -> str:
 
 
 def _connect(world: World) -> Any:
-    """Create a Gloo process group of all ranks, and return the `group` argument that selects it.
+    """Create and return a Gloo process group of all ranks.
 
-    Under Horovod, the new group is torch.distributed's default group, so the result is None.
+    Under Horovod, the new group becomes torch.distributed's default group, and None is returned.
     """
     timeout, address = timedelta(seconds=SETUP_SECONDS), None
     if isinstance(world, TorchWorld):  # A message that times out closes its whole group.
@@ -83,10 +83,10 @@ class PointToPoint:
 
     @contextmanager
     def _translate_errors(self, ranks: Sequence[int]) -> Iterator[timedelta]:
-        """Turn torch's errors in a `with` block that talks to `ranks` into hvdarts's own errors.
+        """Convert the RuntimeError of a failed send or receive within a `with` block.
 
-        A timeout becomes a UsageError, and any other RuntimeError becomes RankLost. Yields the
-        timeout that the block should pass to torch.
+        A timeout becomes a UsageError that lists `ranks`. Any other failure becomes RankLost.
+        Yields the timeout for the send or receive.
         """
         started = time.monotonic()
         try:

@@ -132,10 +132,10 @@ class ParameterServer(_ServerEndpoint):
         self.scheduler.handle_request(request, message, update)
 
     def _answer(self, workers: list[int], agreed: UpdateResult | None = None) -> None:
-        """Send each of `workers` the server's reply, which normally includes the current weights.
+        """Send the parameter server's reply, normally with the current weights, to `workers`.
 
-        If `agreed` is given, the reply also tells the workers whether to stop, save or log
-        progress. Pass it only when replying to all workers at once.
+        `agreed` is an optional instruction to stop, save or log progress. Pass it only when
+        replying to all workers at once.
         """
         scheduler, norm = self.scheduler, self.channel.codec.previous_norm
         _, control, done = agreed or UpdateResult(True, ControlFlags(), False)

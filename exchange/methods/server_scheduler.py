@@ -69,11 +69,10 @@ class ServerScheduler:
         message: Tensor | None,
         update: Callable[[list[Tensor], float], None],
     ) -> None:
-        """Record a worker's message to the parameter server, and update the weights if possible.
+        """Record a worker's request to the parameter server, and apply the worker's gradient.
 
-        `message` is the worker's gradient, or None if it sent none. The weights are updated by
-        calling `update(gradients, learning_rate_factor)`. That happens for every gradient, except
-        in synchronous mode, which first waits for a gradient from each worker.
+        `message` is the gradient, if any. It is applied by calling `update(gradients, lr_factor)`.
+        In synchronous mode, that call is put off until every worker has sent a gradient.
         """
         worker, workers = request.worker, len(self.pushes)
         self.unanswered[worker] = request

@@ -22,12 +22,10 @@ class SyncExchange(ExchangeMethod):
 
 
 class PullExchange(ExchangeMethod):
-    """Training in which each worker refreshes its weights only at random steps (the PRLC method).
+    """Training in which each worker copies the global weights only at random steps (PRLC).
 
-    Each worker keeps two sets of weights. The global set is updated with all workers' mean
-    gradient. The local set, on which gradients are computed, is updated with the worker's own
-    gradient. After each step, the global set is copied over the local set with probability
-    --pull-prob.
+    The global weights are updated with all workers' mean gradient. Between copies, a worker updates
+    its local weights with its own gradient. --pull-prob is the chance of a copy at each step.
     """
 
     def __init__(self, parts: ExchangeParts) -> None:
