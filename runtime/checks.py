@@ -74,10 +74,10 @@ def check_operations(
         torch.device("cpu")
     ),
 ) -> str:
-    """Build the network `spec`, and check that its layers compute correct results on `device`.
+    """Build the network that `spec` describes, and check each layer's results on `device`.
 
-    Each layer's output and gradients are compared with a float64 run on the CPU. A mismatch raises
-    a UsageError. Otherwise this returns a log line that says how many operations passed.
+    Raises a UsageError if an output or gradient disagrees with a float64 run on the CPU. Returns a
+    log line that says how many operations passed.
     """
     if not spec.is_baseline:  # Larger images and more classes only take longer.
         side = min(spec.image_size, 64 if spec.network == "cifar" else 224)

@@ -1,9 +1,7 @@
 """Lets a search or training run report its outcome to the `hvdarts study` command.
 
-When that command starts a run, it passes an empty folder in the environment variable
-HVDARTS_JOB_REPORT. Each rank appends JSON lines to its own file in the folder, since NFS can lose
-appends that several machines make to one file. Each line is written at once, so it survives if the
-rank is killed. If the variable is unset, nothing is written.
+That command starts the run with a folder's path in $HVDARTS_JOB_REPORT. Each rank writes JSON lines
+to its own file in the folder. If the variable is unset, nothing is written.
 """
 
 import json
@@ -46,6 +44,8 @@ def _append(event: str, **values: object) -> None:
     folder = os.environ.get(REPORT_VARIABLE)
     if not folder:
         return
+    # Each rank has its own file, since NFS can lose appends that several machines make to one file.
+    # Each line is written at once, so it survives if the rank is killed.
     path = Path(folder, f"{socket.gethostname()}-{os.getpid()}.jsonl")
     # A report that cannot be written must not end the job. The study says that it is missing.
     with suppress(OSError), path.open("a", encoding="utf-8") as file:
@@ -61,9 +61,9 @@ def record_warning(text: str) -> None:
 
 
 def record_error(text: str, rank: int = 0, is_rank_lost: bool = False) -> None:
-    """If `hvdarts study` started this process, tell it the text of this process's fatal error.
+    """Report a fatal error's message to the `hvdarts study` command that started this run, if any.
 
-    `is_rank_lost` means that the error is only a consequence of another rank's failure.
+    Pass `is_rank_lost=True` if this rank failed only because another rank died.
     """
     _append("error", text=text, rank=rank, is_rank_lost=is_rank_lost)
 
@@ -73,7 +73,7 @@ def record_estimate(seconds: float, disk_bytes: int) -> None:
 
 
 def record_caveat(text: str) -> None:
-    """If `hvdarts study` started this dry run, tell it what the run time estimate leaves out."""
+    """Report a cost that --dry-run's time estimate omits to the parent `hvdarts study`, if any."""
     _append("caveat", text=text)
 
 
@@ -85,11 +85,7 @@ def _read_events(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_job_report(folder: Path) -> JobReport:
-    """Merge the JSON-lines files that a run's ranks wrote in `folder` into one report.
-
-    If a value was reported several times, the latest is kept. If several ranks reported errors, an
-    original error is preferred to an error that merely follows from another rank's failure.
-    """
+    """Merge the JSON-lines files that a run's ranks wrote in `folder` into one report."""
     report, errors = JobReport(), []
     for entry in sorted(_read_events(folder), key=lambda entry: entry["time"]):
         match entry["event"]:
@@ -104,6 +100,7 @@ def read_job_report(folder: Path) -> JobReport:
             case "caveat" if entry["text"] not in report.caveats:  # Every rank may report it.
                 report.caveats.append(entry["text"])
     if errors:
+        # An original error says more than one that merely follows from another rank's failure.
         causes = [error for error in errors if not error["is_rank_lost"]]
         last = (causes or errors)[-1]
         report.error = f"On rank {last['rank']}: {last['text']}" if last["rank"] else last["text"]

@@ -49,11 +49,10 @@ def _why_no_cuda() -> str:
 
 
 def check_unusable_gpus() -> tuple[str, ...]:
-    """Given that torch finds no GPU, check whether the job was supposed to have one.
+    """Check whether this job should have a GPU. Call this only if torch has found no GPU.
 
-    Raises a UsageError on clear evidence, such as a GPU allocated by Slurm. On weak evidence, such
-    as a /dev/nvidia* file alone, returns a tuple with one warning. Otherwise returns an empty
-    tuple.
+    Raises a UsageError if the job clearly should, for example because Slurm allocated a GPU. If
+    that is only likely, returns a warning in a tuple. Otherwise the tuple is empty.
     """
     env = os.environ
     granted = []

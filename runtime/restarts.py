@@ -41,10 +41,9 @@ def should_print_shared_error() -> bool:
 
 
 def begin_attempt() -> None:
-    """Set up a rank that torchrun has just started or restarted, before it connects to the others.
+    """Prepare a rank that torchrun has just started or restarted.
 
-    The rank is set to die if torchrun dies. Status files that the ranks wrote for scripts/launch.py
-    before a restart are deleted. Without torchrun, neither happens.
+    This makes the rank die when torchrun dies, and deletes status files left from before a restart.
     """
     _signalled.clear()
     if not _parent_is_agent():
@@ -58,10 +57,10 @@ def begin_attempt() -> None:
 
 
 def record_stop(reasons: Iterable[str | None]) -> None:
-    """Under torchrun, note that the run stopped early, so that the exit code can say so later.
+    """Under torchrun, record that training stopped early. The record later decides the exit code.
 
-    `reasons` has one entry per rank: why that rank asked to stop, such as "SIGTERM", or None. All
-    ranks must call this.
+    `reasons` holds each rank's reason for stopping, such as "SIGTERM", or None if it had no reason.
+    All ranks must call this.
     """
     if not is_under_torchrun():
         return
@@ -75,10 +74,10 @@ def record_stop(reasons: Iterable[str | None]) -> None:
 
 
 def clean_exit_code() -> int:
-    """Return the exit code for a command that ended without error: 0, or 75 to request a restart.
+    """Return the exit code for a command that ended without error.
 
-    The code is 75 if a signal stopped a run under torchrun. torchrun sends such a signal when a
-    node leaves or joins, and then restarts the ranks only if their exit code is not 0.
+    The code is 0, or 75 if a signal stopped training under torchrun. The non-zero code lets
+    torchrun restart the ranks after a node has joined or left.
     """
     return STOPPED if _signalled.is_set() else 0
 

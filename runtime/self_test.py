@@ -42,7 +42,7 @@ class _FunctionModule(nn.Module):
 
 
 class _ScaleOnlyNorm(nn.Module):
-    """BatchNorm with a learnt scale but no bias, to test the variant that supernets use."""
+    """BatchNorm with a learnt scale but no bias, as used in supernets."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -44,10 +44,9 @@ def data_paths(options: DataOptions) -> DataPaths:
 
 
 def data_flags(options: SharedOptions) -> list[str]:
-    """Format the data options and --operations in `options` as a list of command-line arguments.
+    """Return the command-line arguments that make another hvdarts command read the same data.
 
-    Another hvdarts command that is given these arguments reads the same data, and loads the same
-    user-defined operations. Options at their default values are left out.
+    An example is ["--data", "/imagenet"]. The --operations flag is included too, if it is set.
     """
     names = [field.name for field in fields(DataPaths) if hasattr(options, field.name)]
     chosen = {name: getattr(options, name) for name in (*names, "operations")}
@@ -64,10 +63,10 @@ def data_flags(options: SharedOptions) -> list[str]:
 def open_on_all_ranks(
     world: World, paths: DataPaths, read: Callable[[DataPaths, ListingIndex], T]
 ) -> T:
-    """Call `read` on every rank to open the data at `paths`, and return this rank's result.
+    """Open the data at `paths` by calling `read` on every rank, and return this rank's result.
 
-    Rank 0 reads first, and sends its list of the files to the other ranks. Those ranks then rescan
-    only the folders that differ from rank 0's.
+    Rank 0 goes first and shares its file listing, so that the other ranks need not scan every
+    folder.
     """
     index = paths.index() if world.is_main else None
     with synchronised_errors(world):
@@ -98,13 +97,13 @@ def open_shared_dataset(
     seen: UsedImages = UsedImages(),
     use: TaskSplitter | None = None,
 ) -> Dataset:
-    """Open and return the data set on every rank, after checking that all see the same images.
+    """Open and return the data set, and check that every rank sees the same images.
 
     All ranks must call this with the same arguments.
 
-    - `run` describes a resumed run's training/validation split, so that the split is repeated.
-    - `seen` identifies images that earlier runs trained on. They are kept out of validation.
-    - `use` replaces both splits with parts of the training images, as an architecture search needs.
+    - `run` is the saved training/validation split of a run that is being resumed.
+    - `seen` identifies images to keep out of validation, because earlier runs trained on them.
+    - `use` divides the training images into the two sets that an architecture search needs.
     """
     paths = replace(data_paths(options), training_only=use is not None)
     dataset = open_on_all_ranks(

@@ -19,9 +19,9 @@ _FILE_POLL_SECONDS = 0.2  # A network file system makes each check slow.
 
 
 def control_folder() -> Path | None:
-    """Return the temporary folder in which scripts/launch.py and the ranks leave each other files.
+    """Return the temporary folder through which scripts/launch.py communicates with the ranks.
 
-    Returns None if the run was not started through scripts/launch.py.
+    Returns None if that script did not start the run.
     """
     folder = os.environ.get("HVDARTS_CONTROL")
     return Path(folder) if folder else None
@@ -56,11 +56,10 @@ def find_deadline(time_limit: str | None, started: float) -> float | None:
 
 
 class StopRequests:
-    """A context manager that records requests to stop, so that the training loop can save first.
+    """A context manager that catches requests to stop, so that the training loop can save first.
 
-    A request is SIGTERM, SIGINT or SIGUSR1, the creation of `stop_file`, or the passing of
-    `deadline`. Within the `with` block, those signals do not end the process. The training loop
-    calls `reason()` to learn whether a request has arrived.
+    There are three kinds of request: a signal (SIGTERM, SIGINT or SIGUSR1), the creation of
+    `stop_file`, and the passing of `deadline`. The training loop polls for them with `reason()`.
     """
 
     def __init__(self, stop_file: Path | None, deadline: float | None) -> None:
