@@ -47,10 +47,8 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Return `text` with control characters and undecodable bytes replaced by backslash escapes.
-
-    horovodrun stops relaying a rank's output if that output contains an undecodable byte.
-    """
+    """Return `text` with control characters and undecodable bytes replaced by backslash escapes."""
+    # horovodrun stops relaying a rank's output if that output contains an undecodable byte.
     return re.sub(
         "[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text
     )

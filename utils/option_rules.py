@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 
 class Resume(Enum):
-    """Whether an option may change when a run is resumed, and whether its saved value is reused."""
+    """Says whether a command-line option may change when a run is resumed."""
 
     # The command must give the stored value. With --resume, it may also leave the option out.
     FIXED = auto()
@@ -42,7 +42,8 @@ class Compare(Enum):
 class Trait(Enum):
     """Labels for command-line options that need special handling.
 
-    For example, one label marks counts that are rescaled when the user changes --epochs.
+    For example, `SCALES_WITH_EPOCHS` marks an option whose default is rescaled when --epochs
+    changes.
     """
 
     # Start-up reads the option before it opens the data, so --resume restores it first.

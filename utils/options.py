@@ -45,10 +45,11 @@ class OptionSpec:
 def option(default: T, help: str, *rules: Rule, **details: Any) -> T:
     """Return a dataclass field that also defines a command-line flag.
 
-    `details` are keywords of `OptionSpec`, such as `choices` or `min`. By default, the option may
-    not change when a run is resumed, and two runs that differ in it count as different experiments.
-    Pass `rules`, such as `Resume.MAY_CHANGE`, to override these two defaults.
+    `rules` are enum members such as `Resume.MAY_CHANGE`, which lets the option change when a run is
+    resumed. `details` are further settings of the flag, such as `choices` or `min`.
     """
+    # By default, the option may not change on resuming, and two runs that differ in it count as
+    # different experiments.
     one_of_each = {type(rule): rule for rule in (Resume.FIXED, Compare.BY_VALUE, *rules)}
     traits = [rule for rule in rules if isinstance(rule, Trait)]
     flag = OptionSpec(help, frozenset([*one_of_each.values(), *traits]), **details)
@@ -105,7 +106,7 @@ def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
 
 
 def _element_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
-    """Return (scalar type, whether it is a tuple) for a dataclass field's annotation.
+    """Return the scalar type in a dataclass field's annotation, and whether the field is a tuple.
 
     For example, `tuple[int, ...]` gives (int, True), and `float | None` gives (float, False).
     """
@@ -117,9 +118,10 @@ def _element_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
 
 
 def _check_scalar(value: Any, kind: type, flag: OptionSpec, where: str) -> Any:
-    """Convert `value` to the type `kind`, check the choices and bounds in `flag`, and return it.
+    """Return `value` converted to the type `kind`.
 
-    A bad value raises a UsageError whose message starts with `where`, such as "--epochs".
+    Raises a UsageError if the conversion fails, or if the value is outside the choices or bounds in
+    `flag`. The message starts with `where`, such as "--epochs".
     """
     wrong_type = UsageError(f"{where} takes {_TYPE_NAMES[kind]}, not {str(value)[:80]!r}.")
     if kind in (int, float) and type(value) in (str, int, float):
@@ -169,10 +171,10 @@ def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
 
 
 def _check_schedule(parts: list[Any], flag: OptionSpec, where: str) -> tuple[str, ...]:
-    """Validate an option value that changes by epoch, and return its `parts` as uniform strings.
+    """Validate a schedule of values by epoch, and return it with its numbers reformatted.
 
-    For example, ["0.25", "3:0.01"] means 0.25 at first, and 0.01 after three epochs. The epochs
-    must rise, and each value must be within the bounds in `flag`.
+    For example, ["0.250", "3:1e-2"] gives ("0.25", "3:0.01"). That schedule means 0.25 at first,
+    and 0.01 after three epochs.
     """
     pairs = []
     for part in parts:

@@ -38,9 +38,7 @@ def _is_text_encoding(name: str) -> bool:
 def encoded_as(encoding: str | None, lenient: bool = False) -> Iterator[None]:
     """Within the `with` block, make this module's functions decode text files as `encoding`.
 
-    A byte order mark at the start of a file overrides `encoding`. With `lenient`, a UTF-8 mark does
-    not override it. That is how earlier versions of hvdarts read files, and resuming their runs
-    requires it.
+    A file's byte order mark overrides `encoding`. If `lenient` is true, a UTF-8 mark does not.
     """
     if encoding is not None and not _is_text_encoding(encoding):
         raise UsageError(
@@ -64,6 +62,8 @@ def _read(path: Path, count: int) -> bytes:
 
 def _decode(raw: bytes, errors: str) -> str:
     encoding, lenient = _CHOICE.get() or (None, False)
+    # Earlier versions of hvdarts did not let a UTF-8 mark override the encoding. `lenient` repeats
+    # that, for resuming their runs.
     if encoding is None or raw.startswith(_BYTE_ORDER_MARKS[1:] if lenient else _BYTE_ORDER_MARKS):
         encoding = json.detect_encoding(raw)
     return raw.decode(encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
