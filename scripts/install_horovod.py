@@ -145,8 +145,8 @@ def installed_key() -> str:
 def describe_build(args: argparse.Namespace) -> HorovodBuild:
     """Return the settings to build Horovod with, such as whether to include NCCL and MPI.
 
-    The flags in `args` decide first. Otherwise NCCL is included if a GPU is visible, and NCCL and
-    MPI are each kept if the installed Horovod has them.
+    Unless a flag in `args` says otherwise, the build keeps the installed Horovod's NCCL and MPI
+    support. It also includes NCCL if a GPU is visible.
     """
     if importlib.util.find_spec("torch") is None:
         raise InstallError("torch is not installed. Run: pip install -r requirements.txt")
