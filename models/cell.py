@@ -72,9 +72,9 @@ class Cell(nn.Module):
         return concatenate([states[i] for i in self.concat])
 
     def compute_states(self, states: list[Tensor], keep_mask: Tensor | None) -> list[Tensor]:
-        """Compute the cell's nodes in order, append their outputs to `states`, and return it.
+        """Compute each node of the cell, append its output to `states`, and return that list.
 
-        On entry, the list `states` holds the cell's preprocessed inputs.
+        `states` must start with the cell's preprocessed inputs.
         """
         cache: dict[tuple[str, int], Tensor] = {}
         for edges in self.nodes:

@@ -59,11 +59,9 @@ def parse_budget(text: str, flag: str = "--max-mult-adds") -> int:
 
 
 def _search_width(mult_adds: Callable[[int], int], limit: int, budget: str) -> int:
-    """Return the largest even network width whose `mult_adds(width)` is at most `limit`.
+    """Return the largest even network width for which `mult_adds(width)` is at most `limit`.
 
-    Widths are tried by bisection, because the cost of user-defined operations follows no known
-    formula. Widths at which the network cannot be built are skipped. `budget` is the limit as the
-    user typed it, for the error message.
+    If no width fits, raise a ModelError that quotes `budget`, the limit as the user typed it.
     """
     errors = []
 
@@ -79,6 +77,8 @@ def _search_width(mult_adds: Callable[[int], int], limit: int, budget: str) -> i
                 errors.append(error)
         return None
 
+    # Bisect, because the cost of user-defined operations follows no known formula. Widths at which
+    # the network cannot be built are skipped.
     best, low, high = None, 2, 4096
     while low <= high:
         start = min(2 * low, (low + high) // 4 * 2)

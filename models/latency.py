@@ -19,11 +19,7 @@ ROUNDS, MIN_RUNS_PER_ROUND = 5, 3
 
 
 def _time_model(model: Any, seconds: float) -> float:
-    """Run an ONNX model repeatedly for about `seconds`, and return its latency in milliseconds.
-
-    The timings are divided into consecutive groups, and the result is the lowest of the groups'
-    medians. The lowest is used because other work on the machine can only add time.
-    """
+    """Run an ONNX model repeatedly for about `seconds`, and return its latency in milliseconds."""
     session, rng = onnx_session(model.SerializeToString(), threads=1), np.random.default_rng(0)
     shapes = {x.name: [n if type(n) is int else 1 for n in x.shape] for x in session.get_inputs()}
     inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
@@ -36,16 +32,17 @@ def _time_model(model: Any, seconds: float) -> float:
             times.append(time.perf_counter() - started)
         return statistics.median(times)
 
+    # Take the lowest median, because other work on the machine can only add time.
     return 1000 * min(one_round() for _ in range(ROUNDS))
 
 
 def _export_to_onnx(
     name: str, program: Callable[[], Any], inputs: list[str], outputs: list[str]
 ) -> Any:
-    """Call `program()` to get a torch.export program, and return that converted to an ONNX model.
+    """Convert the torch.export program that `program()` returns to an ONNX model.
 
-    `inputs` and `outputs` name the model's tensors. If either step fails, raise a ModelError that
-    refers to the model as `name`.
+    `inputs` and `outputs` are the names to give the model's tensors. `name` identifies the model in
+    error messages.
     """
     require_onnx("Measuring latency")
     try:

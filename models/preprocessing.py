@@ -66,10 +66,9 @@ def decode_to_rgb(image: Image.Image, exif: bool) -> Image.Image:
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """The settings of the resize, crop and normalisation that turn an image into an input tensor.
+    """A callable that resizes, crops and normalises an image to make a network's input tensor.
 
-    Call an instance on an image to get that tensor. Checkpoints store the settings, so that
-    inference preprocesses images as validation did.
+    Checkpoints store its settings, so that inference uses the same preprocessing as validation.
     """
 
     image_size: int = 224

@@ -1,8 +1,7 @@
 """Defines `Provenance`, which records the data, splits, genotype and code that produced a network.
 
-A search creates the record. Training, fine-tuning, exports and evaluation results each inherit it
-from the step before. An empty field means "unknown", and is ignored when two records are compared.
-The names of the dataclass fields are keys in stored files, so they must not be changed.
+A `Provenance` is passed on from the search to training, and then to exports and evaluation results.
+An empty field means "unknown". Do not rename the dataclass fields: they are keys in saved files.
 """
 
 import base64
@@ -69,11 +68,10 @@ class SplitRecord:
 
 @dataclass(frozen=True, eq=False)
 class LegacySplitRecord:
-    """A rough description of a run's data, from an hvdarts release without usable image hashes.
+    """Roughly identifies the training data of a run from an older hvdarts release.
 
-    hvdarts checks that a network is not evaluated on its training images, normally by comparing
-    image hashes. For runs of such a release, it compares this record's class names, image count and
-    held-out file names instead.
+    hvdarts normally compares image hashes to detect evaluation on training images. Older runs saved
+    no usable hashes, so hvdarts compares their class names and image counts instead.
     """
 
     classes: str  # A hash of the class names.
@@ -103,12 +101,12 @@ class UsedImages:
         return UsedImages(*hashes, tuple(unique_records.values()))
 
     def for_pack(self, pack: str | None) -> "UsedImages":
-        """Return a copy of these used images, for finding their overlap with one packed data set.
+        """Return a copy for checking whether a packed data set contains any of these images.
 
-        `pack` is the fingerprint of that data set, which `hvdarts pack` wrote. If the images came
-        from the same data set, their hashes give the exact overlap. So the copy leaves out the
-        rough fallback description (`LegacySplitRecord`) of that data set.
+        `pack` is the hash that identifies the data set (the output of `hvdarts pack`). The copy
+        omits any `LegacySplitRecord` of that data set.
         """
+        # Within one pack, the image hashes give the exact overlap, so no rough record is needed.
         others = (
             record for record in self.unmarked if not (record.packed and record.fingerprint == pack)
         )
@@ -175,8 +173,7 @@ class Provenance:
     def warnings(self) -> list[str]:
         """Return the warnings to print with a network's evaluation results.
 
-        They report problems in the search that found the network's genotype, and changes made
-        during training, such as new data.
+        For example, a warning may say that the training data changed during the run.
         """
         return [*(f"this cell may be unreliable: {doubt}" for doubt in self.doubts), *self.history]
 

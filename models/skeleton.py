@@ -32,7 +32,7 @@ class SkeletonShape:
 
 @dataclass(frozen=True)
 class CellSlot:
-    """A cell's position in the network, with its channel counts and feature-map size there."""
+    """Describes where a cell sits in the network: its index, channel counts and input size."""
 
     index: int
     inputs: tuple[int, ...]  # The channels of each state that it reads, the older first.

@@ -32,12 +32,15 @@ class NetworkSpec:
 
     @property
     def identity(self) -> str:
-        """The network's name, followed by a hash of its genotype if it has a genotype."""
+        """The network's name and the hash of its genotype, in the form "NAME #1a2b3c4d".
+
+        A torchvision or timm model has no genotype, so only its name is returned.
+        """
         return f"{self.name} #{self.cells.short_hash()}" if self.cells else self.name
 
     @property
     def code(self) -> dict[str, str]:
-        """Map the name of each source file of the user-defined operations to the file's SHA-256."""
+        """A dict {file name: SHA-256} for the Python files that define the user's operations."""
         return self.operations.code if self.operations else {}
 
     def to_content(self) -> dict[str, Any]:

@@ -29,9 +29,9 @@ from hvdarts.models.spec import NetworkSpec
 
 @dataclass(frozen=True)
 class StoredNetwork:
-    """A network's architecture, weights and history, as read from a checkpoint or export.
+    """A network that has been read from a checkpoint or export, but not yet built.
 
-    Call `build` to turn them into a torch module.
+    Call `build` to get the torch module.
     """
 
     spec: NetworkSpec
@@ -44,7 +44,7 @@ class StoredNetwork:
 
     @property
     def has_class_names(self) -> bool:
-        """Whether hvdarts stored real class names in the checkpoint or export that was read."""
+        """Whether the network's classes have real names, rather than the defaults "0", "1", ..."""
         return "classes" not in self.provenance.guessed
 
     def build(self) -> Network:
@@ -65,13 +65,13 @@ class StoredNetwork:
         return default_classes_and_preprocessing(self.spec)
 
     def labels(self, classes: list[str]) -> list[str]:
-        """Return a human-readable label for each of the network's class names, `classes`.
+        """Return the names to display for the network's `classes`.
 
-        ImageNet's WordNet ids become English names. A network with 1,000 unnamed classes also gets
-        ImageNet's names. If another program's checkpoint lists names, those replace `classes`.
+        For example, the ImageNet id "n01440764" becomes "tench".
         """
-        if self.listed_classes:
+        if self.listed_classes:  # Names from another program's checkpoint replace `classes`.
             return list(readable_names(self.listed_classes))
+        # A network with 1,000 unnamed classes is assumed to be an ImageNet classifier.
         unnamed = not self.has_class_names and len(classes) == 1000
         return list(imagenet_names() if unnamed else readable_names(classes))
 
@@ -83,14 +83,11 @@ def attach_operations(
     source: object,
     accepted: bool,
 ) -> tuple[NetworkSpec, list[str]]:
-    """Link a loaded network's `spec` to the Python file that defines its custom operations.
+    """Add the user's --operations file to a checkpoint's network `spec`. Return (spec, notes).
 
-    `operations` is that file's path, `state` holds the network's weights, and `source` names its
-    checkpoint. Return (updated spec, notes). The notes report any edit to the file since the
-    checkpoint was saved.
-
-    Raise a ModelError if the file was edited and `accepted` is false, or if its operations no
-    longer fit the weights.
+    If the file was edited after the checkpoint was saved, raise a ModelError. With `accepted`,
+    report the edit in the notes instead, provided that the operations still fit the weights in
+    `state`.
     """
     stored_file, file = spec.operations, read_operations(operations)
     if stored_file is None:
@@ -122,11 +119,10 @@ def attach_operations(
 
 
 def check_code_change(changes: list[str], flag: str, source: object, accepted: bool) -> list[str]:
-    """Refuse a checkpoint if the user's code has been edited since, unless `accepted` is true.
+    """Raise a ModelError if the user edited their Python files after a checkpoint was saved.
 
-    `changes` names the edited Python files. If there are none, return []. If the edits are
-    accepted, return a list with one note that names the files. Otherwise raise a ModelError that
-    names the checkpoint (`source`) and the command-line option (`flag`).
+    `changes` lists the edited files. With `accepted`, do not raise. Return a list with one message
+    that names the edited files, or [] if nothing was edited.
     """
     if changes and not accepted:
         raise ModelError(
@@ -154,15 +150,14 @@ def read_checkpoint(
     accept_changed_code: bool = False,
     allowed_exports: tuple[str, ...] = (),
 ) -> StoredNetwork:
-    """Read a network's architecture, weights and history from a checkpoint or an exported model.
+    """Read a network's architecture and weights from a checkpoint or an exported model.
 
-    A checkpoint from another program does not record its genotype, so `arch` must name the
-    genotype. A .onnx or .pt2 file raises a ModelError unless its suffix is in `allowed_exports`,
-    because such files hold no state dict.
+    For a checkpoint that hvdarts did not write, `arch` must name the architecture. A .onnx or .pt2
+    file is accepted only if `allowed_exports` lists its suffix.
     """
     path, key = split_key(path)
     content, exported = read_content(path), path.suffix in (".onnx", ".pt2")
-    if exported and path.suffix not in allowed_exports:
+    if exported and path.suffix not in allowed_exports:  # Such files hold no state dict.
         raise ModelError(
             f"{path} is an export for other programs, and holds no weights that this command can "
             "use. Give the run's checkpoint, or a .safetensors export."

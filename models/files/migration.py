@@ -69,11 +69,10 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_study_inputs(inputs: dict[str, str]) -> dict[str, str]:
-    """Remove a wrongly recorded hash from the saved state of a study (a comparison of methods).
+    """Correct the file hashes that an earlier release saved for a comparison of methods.
 
-    `inputs` holds the hashes of the study's data and code. An earlier release counted one of
-    hvdarts's own modules as part of the user's --method code. Return `inputs` without that module's
-    hash.
+    That release wrongly hashed one hvdarts module along with the user's --method files. Return the
+    saved hashes, `inputs`, without the hash of that module.
     """
     if "method_file" not in inputs:
         return inputs
@@ -82,10 +81,9 @@ def upgrade_study_inputs(inputs: dict[str, str]) -> dict[str, str]:
 
 
 def _reconstruct_provenance(content: dict[str, Any]) -> Provenance:
-    """Return a `Provenance` (which data and genotype made a network) for a version 1 file.
+    """Work out which data and genotype produced the network in an old checkpoint or export.
 
-    `content` is a loaded checkpoint or export. Format version 1 stored no `Provenance`, so it is
-    pieced together from the file's other entries.
+    `content` is the loaded file. It is in format version 1, which stored no `Provenance` object.
     """
     spec = NetworkSpec.from_content(content)
     provenance = Provenance(cell=spec.identity, code=spec.code)
@@ -139,9 +137,9 @@ def _reconstruct_splits(data: dict[str, Any], options: dict[str, Any]) -> SplitR
 
 
 def _reconstruct_history(content: dict[str, Any]) -> tuple[str, ...]:
-    """Return a message for each time that a run was resumed with other data or other --epochs.
+    """List the changes made during a run, such as "extended from 100 to 250 epochs".
 
-    `content` is the run's checkpoint, in the old format (version 1) that stored no such list.
+    `content` is the run's checkpoint in format version 1, which did not store this list.
     """
     events = [f"data changed {change}" for change in content["data"].get("changes", ())]
     planned, epochs = content["first_start"]["flags"].get("epochs"), content["options"]["epochs"]

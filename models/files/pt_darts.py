@@ -29,15 +29,15 @@ def _convert_key(key: str) -> str:
 
 
 def _fold_pool(path: Path, state: StateDict, edge: str) -> None:
-    """Fold a BatchNorm's weight and bias into its running statistics, changing `state` in place.
+    """Convert the affine BatchNorm after a pool to an equivalent non-affine BatchNorm, in place.
 
-    `edge` is the key prefix of a pooling edge. The BatchNorm after the pool is affine in
-    khanrc/pt.darts, but not in hvdarts. After folding, both give the same output in evaluation
-    mode.
+    `state` is a khanrc/pt.darts state dict, and `edge` is the prefix of the pooling edge's keys.
     """
     names = ("weight", "bias", "running_mean", "running_var")
     if not all(f"{edge}.bn.{name}" in state for name in names):
         return
+    # hvdarts's BatchNorm after a pool has no weight or bias. Folding them into the running
+    # statistics gives the same output in evaluation mode.
     scale, shift, mean, variance = (state.pop(f"{edge}.bn.{name}").double() for name in names)
     std = (variance + _EPSILON).sqrt() / scale
     if not ((std > 0) & (std.square().float().isfinite())).all():

@@ -47,11 +47,10 @@ def _infer_darts_shape(state: StateDict) -> NetworkSpec | None:
 
 
 def _spec_for(arch: ResolvedArch, shape: NetworkSpec | None, state: StateDict) -> NetworkSpec:
-    """Return the spec of the network that has the architecture `arch` and the weights `state`.
+    """Return a spec for building the architecture `arch` so that it fits the state dict `state`.
 
-    For a DARTS network, `shape` supplies the width, depth and class count that were inferred from
-    the weights. For a torchvision or timm model, the class count is read from the classifier's
-    weights.
+    `shape` gives a DARTS network's width, depth and class count. It is ignored for torchvision and
+    timm models.
     """
     if arch.cells is not None:
         shape = shape or NetworkSpec(name="", cells=None)

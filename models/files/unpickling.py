@@ -57,9 +57,9 @@ class _ListStandIn:
 
 
 class _NeverCalled(type):
-    """A metaclass whose classes raise `UnsafePickle` when they are called.
+    """A metaclass for dummy classes that raise `UnsafePickle` when they are called.
 
-    During unpickling, such a class stands in for each unknown class or function in the file.
+    For safe unpickling, a dummy class replaces each unknown class or function in the pickle.
     """
 
     def __call__(cls, *_: Any) -> Any:
@@ -90,10 +90,10 @@ def _numpy_scalar(dtype: _ValueStandIn, raw: bytes | str) -> Any:
 
 
 def _stand_in(name: str) -> Any:
-    """Return a harmless substitute for the class or function `name`, for safe unpickling.
+    """Return a harmless substitute for a class or function that a pickle refers to by `name`.
 
-    With the substitutes, dict-like objects load as dicts, and values such as paths load as lists.
-    The substitute for an unknown name raises `UnsafePickle` if it is called.
+    For example, "collections.deque" gets a substitute that loads as a plain list. An unknown name
+    gets a substitute that raises `UnsafePickle` when called.
     """
     if re.fullmatch(r"numpy\._?core\.multiarray\.scalar", name):
         return _numpy_scalar

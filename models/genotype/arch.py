@@ -37,7 +37,10 @@ class ResolvedArch:
         return "timm" if self.name.startswith(TIMM_PREFIX) else "torchvision"
 
     def matches(self, spec: NetworkSpec) -> bool:
-        """Return whether `spec` has this architecture's genotype, or its torchvision/timm name."""
+        """Return whether the network `spec` has this architecture.
+
+        Genotypes are compared by their cells, and torchvision or timm models by name.
+        """
         return (self.cells or self.name) == (spec.cells or spec.name)
 
     def text(self) -> str:
@@ -113,7 +116,7 @@ def _read_arch(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
 
 
 def _from_folder(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
-    """Return the genotype stored in a search's or training run's folder, whose path is `text`."""
+    """Read the genotype from a search or training run. `text` is the path of the run folder."""
     try:
         cells, provenance = read_run_cell(Path(text))
     except ModelError as error:
@@ -132,10 +135,10 @@ def _from_folder(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
 def _parse_arch(
     text: str, path: Path | None, pick: str | None, user_operations: tuple[str, ...]
 ) -> ResolvedArch:
-    """Parse the genotype in the file at `path`, or in `text` itself if `path` is None.
+    """Parse a genotype from the file at `path`, or from `text` if `path` is None.
 
-    If the file holds several genotypes, `pick` is the variable name or the number of the genotype
-    to take.
+    If there are several genotypes, `pick` selects by variable name (in Python source) or by
+    position (in a log).
     """
     notes: list[str] = []
     try:

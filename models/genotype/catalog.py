@@ -19,9 +19,9 @@ def cell_names() -> list[str]:
 
 
 def canonical_name(name: str) -> str:
-    """Return the first name under which genotypes.py defines the genotype `name`.
+    """Resolve an alias in genotypes.py to the genotype's original name.
 
-    The result differs from `name` only if `name` is an alias.
+    For example, after `B = A`, both "A" and "B" give "A".
     """
     return next(other for other, value in _GENOTYPES.items() if value is _GENOTYPES[name])
 

@@ -31,11 +31,7 @@ def _read_latest_checkpoint(folder: Path) -> dict[str, Any]:
 
 
 def _read_genotype_file(path: Path) -> tuple[Cells, Provenance]:
-    """Read a search's genotype.json. Return the genotype and a description of that search.
-
-    If the search's checkpoint is in the same folder, the description also says which images and
-    code the search used, and how long it took.
-    """
+    """Read the genotype.json that a search wrote. Return (genotype, details of that search)."""
     try:
         values = json.loads(read_text(path))
     except (ValueError, RecursionError):
@@ -63,6 +59,7 @@ def _read_genotype_file(path: Path) -> tuple[Cells, Provenance]:
         provenance = replace(provenance, doubts=tuple(warnings))
     except (TypeError, ValueError, KeyError):
         raise ModelError(f"its {path.name} is damaged. Search again.") from None
+    # The search's checkpoint adds which images and code the search used, and how long it took.
     content = _read_latest_checkpoint(path.parent)
     if content:
         search = Provenance.from_dict(content["provenance"])
@@ -78,9 +75,9 @@ def _read_genotype_file(path: Path) -> tuple[Cells, Provenance]:
 
 
 def read_run_cell(folder: Path) -> tuple[Cells, Provenance]:
-    """Read the genotype from a search's or training run's folder. Return (genotype, provenance).
+    """Read the genotype from the folder of a search or training run.
 
-    The provenance describes the search that found the genotype. It says nothing about training.
+    Return (genotype, details of the search that found it).
     """
     path = folder / GENOTYPE_FILE
     if os.path.isfile(path):
@@ -101,10 +98,10 @@ def read_run_cell(folder: Path) -> tuple[Cells, Provenance]:
 
 
 def provenance_of_file(path: Path, cells: Cells) -> Provenance:
-    """Return a description of the hvdarts search that found the genotype `cells`.
+    """Return details of the hvdarts search that found `cells`, a genotype read from `path`.
 
-    `path` is the file that the genotype was read from. The search is recognised if that file is a
-    copy of its genotype.json, or lies in its run folder. Otherwise return an empty `Provenance`.
+    The details come from `path` itself or from a genotype.json in the same folder. If neither
+    describes that search, the result is empty.
     """
     for file in (path, path.with_name(GENOTYPE_FILE)):
         with suppress(ModelError):

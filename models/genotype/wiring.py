@@ -18,8 +18,7 @@ NB201_EXAMPLE = "|a~0|+|b~0|c~1|+|d~0|e~1|f~2|"
 class Wiring:
     """The graph of one cell: the edges into each node, and the nodes that form the output.
 
-    Edges and `concat` refer to tensors by index. The cell's inputs come first, so `nodes[i]` has
-    the index `inputs + i`.
+    In a DARTS cell, indices 0 and 1 refer to the cell's inputs, and the nodes are numbered from 2.
     """
 
     nodes: tuple[tuple[Edge, ...], ...]

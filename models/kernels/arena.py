@@ -19,10 +19,10 @@ STATISTICS = ("scale", "shift", "mean", "inverse_std", "variance")
 
 
 class ParameterArena:
-    """Assigns each layer a place in the 1-D tensors that the Triton kernels read and write.
+    """Assigns each layer an offset in three 1-D tensors that the Triton kernels use.
 
-    One tensor holds the weights of all layers, one their gradients, and one the BatchNorm
-    statistics. This class stores only offsets and indices. `FusedPass` allocates the tensors.
+    The tensors hold the weights, the gradients and the BatchNorm statistics of all layers.
+    `FusedPass` allocates them.
     """
 
     def __init__(self, layers: Sequence[Any], device: torch.device) -> None:
@@ -74,12 +74,7 @@ class ParameterArena:
 
 
 class _GatherWeights(torch.autograd.Function):
-    """An autograd function that copies many parameters into one 1-D tensor for the Triton kernels.
-
-    The kernels bypass autograd: they add their weight gradients to a second 1-D tensor, which is
-    passed to `forward`. So `backward` ignores its incoming gradient, and splits that second tensor
-    among the parameters.
-    """
+    """An autograd function that copies many parameters into one 1-D tensor for Triton kernels."""
 
     @staticmethod
     def forward(
@@ -92,6 +87,8 @@ class _GatherWeights(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, _: None) -> tuple[Tensor | None, ...]:
+        # The kernels bypass autograd and add their weight gradients to `context.gradient`. So the
+        # incoming gradient is ignored, and that tensor is split among the parameters.
         parameters = context.arena.parameters
         flat = context.gradient.index_select(0, context.arena.gradient_index)
         pieces = zip(flat.split([p.numel() for p in parameters]), parameters, strict=True)
@@ -121,18 +118,14 @@ class FusedPass:
         self.torch_gradients: dict[Tensor, Tensor] = {}
 
     def weights(self, layer: nn.Module, cast: bool = False) -> Tensor:
-        """Return a view of the 1-D tensor of all layers' weights, starting at those of `layer`.
+        """Return a 1-D view that starts at `layer`'s weights, for use as a Triton pointer.
 
-        A Triton kernel uses the view as a pointer. With `cast`, the weights are in the compute
-        dtype, such as bf16.
+        With `cast`, the weights are in the compute dtype, such as bf16.
         """
         return (self._cast_weights if cast else self._weights)[self.arena.offsets[layer] :]
 
     def gradient(self, layer: nn.Module) -> Tensor:
-        """Return a view of the 1-D tensor of all weight gradients, starting at those of `layer`.
-
-        A Triton kernel uses the view as a pointer, and adds the layer's gradient there.
-        """
+        """Return a 1-D view that starts at `layer`'s weight gradient, for Triton to add to."""
         return self._gradient[self.arena.offsets[layer] :]
 
     def norm_buffers(self, layer: nn.Module) -> tuple[Tensor, Tensor]:

@@ -61,11 +61,11 @@ class FusedCell:
     def __init__(self, cell: Cell, gets_state_0: bool, next_preprocess: nn.Module | None) -> None:
         """Choose the Triton implementation of each edge of `cell`.
 
-        Two consecutive cells have an input in common. To save a kernel call, the earlier cell may
-        preprocess that input for both. `gets_state_0` is true if the previous cell does so for
-        `cell`. If `cell` does so for the next cell, `next_preprocess` is the next cell's
-        preprocessing layer, and its result is an extra output of this cell.
+        `gets_state_0` is true if the previous cell has already preprocessed this cell's first
+        input. `next_preprocess` is the next cell's preprocessing layer, if this cell should run
+        that layer and return its result as an extra output.
         """
+        # Consecutive cells have an input in common. Preprocessing it for both saves a kernel call.
         self.cell, self.gets_state_0, self.next_preprocess = cell, gets_state_0, next_preprocess
         stacked = [cell.preprocess1, next_preprocess] if next_preprocess else [cell.preprocess1]
         self.older_edge = FusedEdge() if gets_state_0 else PointwiseEdge(cell.preprocess0)

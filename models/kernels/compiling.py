@@ -30,10 +30,9 @@ class CompileJob(NamedTuple):
 
 
 def _mock_argument(value: Any) -> Any:
-    """Return a Triton kernel's argument with each tensor description turned into a mock tensor.
+    """Replace each {"dtype", "address"} dict in a Triton kernel argument with a mock tensor.
 
-    A description is a dict of a dtype and an address, which are all that Triton's compiler needs.
-    Lists are converted recursively, and become tuples.
+    Triton's compiler needs only those two properties of a tensor.
     """
     if isinstance(value, dict):
         return SimpleNamespace(dtype=value["dtype"], data_ptr=lambda: value["address"])

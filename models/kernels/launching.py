@@ -94,14 +94,14 @@ def _triton_argument(value: Any, maps: list[FeatureMap]) -> Any:
 
 
 def describe_argument(value: Any) -> Any:
-    """Return a JSON-compatible summary of a kernel argument: only what affects Triton's compiler.
+    """Reduce a kernel argument to the properties that affect Triton's compiler, as JSON data.
 
-    For a tensor, that is its dtype and whether it is aligned to 16 bytes. For an integer, it is
-    whether the value is 1 and whether it is a multiple of 16.
+    For example, a tensor is reduced to its dtype and its 16-byte alignment.
     """
     if isinstance(value, Tensor):
         misaligned = bool(value.storage_offset() * value.itemsize % 16)
         return {"dtype": str(value.dtype), "address": 16 + misaligned}
+    # Triton specialises an integer on whether it is 1, and on whether it is a multiple of 16.
     if isinstance(value, int) and value != 1:
         return 16 + bool(value % 16)
     return [describe_argument(item) for item in value] if isinstance(value, tuple) else value
@@ -298,12 +298,11 @@ class KernelLauncher:
         writes: Sequence[FeatureMap | None],
         **constants: int,
     ) -> KernelLaunch:
-        """Launch a Triton kernel, and return a `KernelLaunch` that describes the call.
+        """Launch a Triton kernel over the pixels of the feature map `over`.
 
-        `operands` are the kernel's tensor arguments, and `sizes` its integer arguments. Its grid
-        covers the pixels of the feature map `over`. `writes` lists its outputs, so that later
-        kernels can wait for them. If `self.record` is a list, the call is appended to it instead of
-        being run.
+        `operands` are the kernel's tensor arguments, and `sizes` are its integer arguments.
+        `writes` lists its outputs, so that later kernels can wait for them. Return a description of
+        the call.
         """
         maps: list[FeatureMap] = []
         channels = constants.get("C") or constants["CI"]

@@ -46,9 +46,9 @@ def add_terms(
 
 
 def sum_terms(fused_pass: FusedPass, terms: Sequence[NodeTerm]) -> FeatureMap:
-    """Apply each edge's BatchNorm and drop-path to its output in `terms`, and return the sum.
+    """Return the sum of `terms`, the outputs of the edges that lead into a cell's node.
 
-    A single output with neither BatchNorm nor drop-path is returned without a copy.
+    Each edge's BatchNorm and drop-path are applied before the sum.
     """
     y, norm, keep_mask = terms[0]
     if len(terms) == 1 and norm is None and keep_mask is None:
@@ -59,10 +59,10 @@ def sum_terms(fused_pass: FusedPass, terms: Sequence[NodeTerm]) -> FeatureMap:
 def add_gradients(
     fused_pass: FusedPass, parts: list[FeatureMap], terms: Sequence[NodeTerm], relu: bool = False
 ) -> FeatureMap:
-    """Return the sum of `parts`, the gradients that a cell's node receives from its readers.
+    """Return the sum of `parts`, the gradients that flow back into one node of a cell.
 
-    `terms` are the outputs of the edges that lead into the node. If those edges end in a BatchNorm,
-    its weight and bias gradients are accumulated too.
+    Also accumulate the weight and bias gradients of any BatchNorms on the node's incoming edges.
+    `terms` holds the outputs of those edges.
     """
     with_norm = [term for term in terms if term.norm]
     while len(parts) > 1 or with_norm:
@@ -77,10 +77,10 @@ def add_gradients(
 
 
 def new_moments(y: FeatureMap) -> list[FeatureMap]:
-    """Allocate and return two buffers for the BatchNorm statistics of groups of pixels in `y`.
+    """Allocate two buffers for the partial BatchNorm statistics of the feature map `y`.
 
-    A Triton kernel later fills one row of each buffer per group. The first buffer receives the
-    per-channel means, and the second the sums of squared deviations.
+    Return [means, sums of squared deviations]. Each buffer has one row per group of pixels, which a
+    Triton kernel fills in later.
     """
     shape = (1, 1, math.ceil(y.rows / MIN_TILE_ROWS), y.channels)
     return [FeatureMap(y.pixels.new_empty(shape, dtype=torch.float32)) for _ in range(2)]
@@ -94,11 +94,10 @@ def finish_norm(
     rows_each: int,
     keep_mask: Tensor | None,
 ) -> NodeTerm:
-    """Compute the scale and shift with which the BatchNorm `layer` will normalise its input `y`.
+    """Compute the scale and shift of the BatchNorm `layer` for its input `y`.
 
-    `moments` holds the mean and sum of squared deviations of each group of `rows_each` pixels.
-    Return `y`, not yet normalised, together with the scale, the shift and the drop-path factors
-    `keep_mask`. The next kernel applies them.
+    `moments` holds the statistics of each group of `rows_each` pixels. Return `y` with the scale,
+    the shift and the drop-path factors `keep_mask` attached, for the next kernel to apply.
     """
     fused_pass.normalised_rows[layer] = y.rows
     filled = FeatureMap(moments[0].pixels[:, :, : math.ceil(y.rows / rows_each)])

@@ -28,8 +28,8 @@ _HELPER_HASHES: dict[Path, dict[Path, str]] = {}
 def changed_files(stored: dict[str, str], current: dict[str, str]) -> list[str]:
     """Return a line such as "ops.py (was #1a2b3c4d)" for each file that has been edited.
 
-    `stored` and `current` map file names to their earlier and present hashes. A file counts as
-    unchanged if its earlier hash is anywhere in `current`, so renaming a file is not an edit.
+    `stored` maps file names to their earlier hashes, and `current` to their present hashes.
+    Renaming a file does not count as an edit.
     """
     return [
         f"{name} (was #{sha256[:8]})"
@@ -76,9 +76,9 @@ def _hash(path: Path) -> str:
 
 
 def _hash_user_modules(module_names: set[str]) -> dict[Path, str]:
-    """Return the SHA-256 of each named module's source file, by path.
+    """Hash the source files of the given imported modules, and return {path: SHA-256}.
 
-    Modules of the standard library, of installed packages and of hvdarts are left out.
+    Modules from the standard library, installed packages and hvdarts are skipped.
     """
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     library_folders = [Path(folder).resolve() for folder in libraries]
@@ -136,16 +136,16 @@ def _read(path: str, flag: str) -> bytes:
 
 
 def import_file(path: str, flag: str, sha256: str = "") -> tuple[ModuleType, dict[str, str]]:
-    """Import a user's Python file, and return (module, SHA-256 hashes by file name).
+    """Import a user's Python file, and return (module, {file name: SHA-256}).
 
-    The hashes cover this file and the user's other files that it imports. A later call imports the
-    file again only if any of these files has changed. If `sha256` is given, the file must have that
-    hash. `flag` is the command-line option to name in errors.
+    The hashes cover the file and any other user files that it imports. If `sha256` is given, the
+    file must have that hash. `flag` is the command-line option to mention in error messages.
     """
     file = Path(path).resolve()
     sha256 = sha256 or hashlib.sha256(_read(path, flag)).hexdigest()
     name = f"hvdarts_file_{hashlib.sha256(bytes(file) + sha256.encode()).hexdigest()[:16]}"
     helpers = _HELPER_HASHES.setdefault(file, {})
+    # Import again only if the file, or a user file that it imports, has changed.
     if name not in sys.modules or any(_hash(helper) != sha for helper, sha in helpers.items()):
         helpers.clear()
         source = _read(path, flag)

@@ -219,10 +219,10 @@ class UserDefinedForm:
 
 @dataclass(frozen=True)
 class Operation:
-    """A type of operation for a cell's edge, such as sep_conv_3x3. `build` creates its module.
+    """Describes an operation that a cell's edge can use, such as sep_conv_3x3.
 
-    The other fields are hints that let a cell save work, for example by sharing one ReLU between
-    edges. By default all such optimisations are off.
+    `build` creates the torch module. The other fields enable optional optimisations, such as
+    sharing one ReLU between edges.
     """
 
     build: Builder
@@ -244,7 +244,7 @@ class Operation:
 
     @property
     def is_pool(self) -> bool:
-        """Whether this is a built-in pooling operation, or a user's redefinition of such a pool."""
+        """Whether this is a built-in pool, or a user-defined operation with such a pool's name."""
         return isinstance(self.form, PoolForm) or self.form == UserDefinedForm(pool=True)
 
     @property

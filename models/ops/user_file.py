@@ -40,7 +40,7 @@ class OperationsFile:
 
     @property
     def code(self) -> dict[str, str]:
-        """Map the name of the --operations file, and of each user file it imports, to its hash."""
+        """A dict {file name: SHA-256} for the --operations file and the user files it imports."""
         return {self.name: self.sha256} | dict(self.modules)
 
     def changes_since(self, stored: "OperationsFile") -> list[str]:
@@ -59,7 +59,7 @@ class OperationsFile:
         return replace(self, names=names) if names else None
 
     def plan_lines(self) -> list[str]:
-        """Return lines to print before a run, which name the user's operations and their file."""
+        """Return lines to print at the start of a run, listing the user-defined operations."""
         lines = [f"Operations: {', '.join(self.names)}, from {self.name} (#{self.sha256[:8]})"]
         replaced = [name for name in self.names if name in OPERATIONS]
         if replaced:
@@ -70,9 +70,10 @@ class OperationsFile:
         return lines
 
     def missing_error(self, user: object) -> ModelError:
-        """Return a ModelError that tells the user to pass this Python file as --operations.
+        """Return a ModelError that asks for the missing --operations option.
 
-        `user` names the thing that needs the file's operations, such as a checkpoint's path.
+        The message starts with `user`, for example the path of a checkpoint that needs the
+        operations.
         """
         return ModelError(
             f"{user} uses operations from {self.name} ({', '.join(self.names)}), and only a file "

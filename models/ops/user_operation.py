@@ -21,9 +21,9 @@ from hvdarts.models.ops.operations import OPERATIONS, Operation, UserDefinedForm
 
 
 def describe_error(error: BaseException, file: Path) -> str:
-    """Return an exception's type and message on one line, with the line of `file` that led to it.
+    """Summarise an exception in one line, such as "KeyError: 'x' (line 12)".
 
-    The line number is left out if the traceback does not pass through `file`.
+    The line number refers to `file`. It is left out if `file` is not in the traceback.
     """
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename) == file.resolve()]
@@ -132,11 +132,11 @@ def _new_user_module(user_class: type[nn.Module]) -> nn.Module:
 
 
 def _prepare_tensors(module: nn.Module) -> None:
-    """Turn a module's frozen parameters into buffers and make all its tensors contiguous, in place.
+    """Turn a module's frozen parameters into buffers, and make all its tensors contiguous.
 
-    hvdarts's optimizer needs both, because it assumes trainable parameters without gaps in memory.
-    Raise a TypeError if the module has a lazy layer, whose weights do not exist yet.
+    Raise a TypeError if the module has a lazy layer.
     """
+    # hvdarts's optimizer assumes that every parameter is trainable and has no gaps in memory.
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False)):
             if isinstance(parameter, nn.UninitializedParameter):

@@ -28,10 +28,9 @@ AUTODL_OPERATIONS = {
 
 
 def _unwrap_genotype(value: Any) -> Any:
-    """Return a genotype as a dict, if it was stored as a list. Return other values unchanged.
+    """Convert a genotype that was stored as a list to a dict. Return other values unchanged.
 
-    Two kinds of list are recognised: NNI's export, which holds a single dict, and the four fields
-    of a `Genotype` tuple saved as JSON.
+    The list may be `[normal, normal_concat, reduce, reduce_concat]`, or NNI's `[{...}]`.
     """
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if isinstance(value, dict) and is_list(value.get("genotype")):
@@ -171,10 +170,6 @@ def _fairdarts_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple
 
 
 def _nni_entry(export: dict[str, Any], key: str) -> Any:
-    """Return `export[key]` from an architecture exported by NNI.
-
-    Raise a ModelError if the key is missing.
-    """
     if key not in export:
         raise ModelError(f"the NNI export has no {key!r}. Export the whole architecture again.")
     return export[key]
@@ -204,10 +199,10 @@ def _nni_single_choice(export: dict[str, Any], key: str) -> Any:
 
 
 def _node_numbers(export: dict[str, Any], pattern: str) -> range:
-    """Return a cell's node numbers, from 2 up to the highest number in the keys of `export`.
+    """Return the range of a cell's node numbers in an architecture exported by NNI.
 
-    `export` is an architecture exported by NNI. The regular expression `pattern` captures the node
-    number in a key.
+    The regular expression `pattern` extracts a node number from each key of `export`. If the
+    highest number is 5, the result is `range(2, 6)`.
     """
     numbers = [int(match[1]) for key in export if (match := re.fullmatch(pattern, key))]
     return range(2, max(numbers, default=2) + 1)

@@ -31,10 +31,10 @@ def is_genotype_call(node: ast.AST) -> bool:
 
 
 class LiteralEvaluator:
-    """A version of `ast.literal_eval` that also accepts `Genotype(...)` and `range(...)` calls.
+    """Evaluates Python expressions that hold only data, without running any code.
 
-    `Genotype(...)` evaluates to a dict of its fields. An expression may also refer to variables, if
-    their definitions were passed to the constructor.
+    It accepts literals, `Genotype(...)`, `range(...)` and variables that were passed to the
+    constructor. `Genotype(...)` evaluates to a dict of its fields.
     """
 
     def __init__(self, names: dict[str, tuple[ast.expr, Any]] | None = None) -> None:

@@ -41,7 +41,7 @@ def _genotype_end(text: str, start: int) -> int | None:
 
 
 class _GenotypeLog:
-    """A search log's text, and the position of each genotype in it. Genotypes count from 1."""
+    """Finds and parses the genotypes printed in a search log. They are numbered from 1."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -88,12 +88,12 @@ class _GenotypeLog:
         return "".join(labels[-1]) if labels else None
 
     def last_parts(self) -> range:
-        """Return the numbers (from 1) of the genotypes that make up the log's final network.
+        """Return the positions in the log (counted from 1) of the final network's genotypes.
 
-        Usually that is only the last genotype. But some search programs print a genotype for each
-        stage of the network. These are recognised by commas between them, or by labels such as
-        "stage 2".
+        Usually the range covers only the last genotype. It is longer if the log ends with a
+        separate genotype for each stage of the network.
         """
+        # Such genotypes are recognised by commas between them, or by labels such as "stage 2".
         first = last = len(self.starts)
         earliest = max(1, last - MAX_CANDIDATES + 1)
         while first > earliest and _NEXT_IN_LIST.fullmatch(self.preceding_text(first)):

@@ -1,9 +1,6 @@
 """A Triton kernel for colour jitter and normalisation. Each program processes one image.
 
-The data loader (`loaders/batches/augment.py`) draws the random values, and passes one row of them
-per image in the argument PLANS. Brightness, contrast and saturation changes are each a weighted
-blend of a pixel, its grey value and the image's mean grey. A row holds the three weights for each
-of six such blends, and then the hue rotation.
+The data loader draws each image's random jitter values, and passes them in the argument PLANS.
 """
 
 import triton
@@ -57,15 +54,17 @@ def rotate_hue(rgb: Block, turns: Block) -> Block:
 
 @triton.jit
 def jitter_pixels(IMAGE: Block, PLAN: Block, m: Block, PIXELS: Block, mean_grey: Block) -> Block:
-    """Apply colour jitter to the pixels at indices `m` of IMAGE, and return (rgb, grey).
+    """Apply colour jitter to the pixels at indices `m` of IMAGE. PLAN points to the random values.
 
-    PLAN points to the image's random jitter values. `rgb` holds the jittered pixels, and `grey`
-    their grey values just before contrast is adjusted. Adjusting contrast needs `mean_grey`, the
-    image's mean of `grey`. So call this twice: first to find that mean, then to get `rgb`.
+    Return (jittered pixels, their grey values before the contrast change). The contrast change
+    needs `mean_grey`, the mean of those grey values. So the caller runs this once to find the mean,
+    and again to get the pixels.
     """
     rgb, grey = (), tl.zeros(m.shape, tl.float32)
     for i in tl.static_range(3):
         rgb = rgb + (tl.load(IMAGE + 3 * m + i, m < PIXELS, 0).to(tl.float32),)
+    # PLAN (from `loaders/batches/augment.py`) holds three weights for each of six blends, and then
+    # the hue rotation. Each blend changes the brightness, the contrast or the saturation.
     for slot in tl.static_range(6):
         if slot == 3:
             rgb = rotate_hue(rgb, tl.load(PLAN + 18))

@@ -54,11 +54,10 @@ def _tap_backward(
     DY: tl.constexpr, DX: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Backpropagate through one of the K×K weights of a depthwise filter. Return (dx, total).
+    """Backpropagate through one of the K×K weights of a depthwise filter.
 
-    `dx` is the running sum for the gradient of the input pixels `x`, and `total` is the running sum
-    for the gradient of `weight`. Both are returned with this weight's contribution added. DD holds
-    the gradient of the convolution's output.
+    Add that weight's contribution to `dx` (the input gradient) and to `total` (the weight
+    gradient), and return both. DD holds the gradient of the convolution's output.
     """
     # The window that reads `x` at this position is centred DY and DX input pixels away from the
     # centre of `output`. With a stride, there may be no such window.

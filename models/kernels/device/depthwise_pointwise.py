@@ -41,12 +41,12 @@ def load_weights(PW: Block, o: Block, c: Block, CI: tl.constexpr, CO: tl.constex
 
 @triton.jit
 def mask_other_corner(values: Block, o: Block, CORNER: tl.constexpr, CO: tl.constexpr) -> Block:
-    """Return `values` with zeros in the FactorizedReduce channels that do not read pixel CORNER.
+    """Keep one half of the CO output channels in `values`, and set the other half to zero.
 
-    In each 2×2 block of input pixels, the first half of the CO output channels reads the top left
-    pixel (CORNER 0). The second half reads the bottom right pixel (CORNER 1). `o` holds the output
-    channel index of each value.
+    CORNER 0 keeps the first half, and CORNER 1 the second. `o` holds each value's channel index.
     """
+    # In FactorizedReduce, the first half of the channels reads the top left pixel of each 2×2 block
+    # (CORNER 0). The second half reads the bottom right pixel (CORNER 1).
     reads_corner = o < CO // 2 if CORNER == 0 else o >= CO // 2
     return tl.where(reads_corner, values, 0.0).to(values.dtype)
 

@@ -104,10 +104,10 @@ def pixel_coords(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr) -> Coords
 
 @triton.jit
 def window_centres(m: Block, M: Block, H: tl.constexpr, W: tl.constexpr, S: tl.constexpr) -> Coords:
-    """Return the input coordinates at the centre of each output pixel's convolution or pool window.
+    """Find the input pixel at the centre of each convolution or pooling window.
 
-    `m` holds flat indices of output pixels. The input images are H × W, and S is the stride. The
-    result is (flat input index, y, x, valid mask).
+    `m` holds the flat indices of the output pixels. The input images are H × W, and S is the
+    stride. Return (flat input index, y, x, valid mask).
     """
     HEIGHT: tl.constexpr = (H + S - 1) // S
     WIDTH: tl.constexpr = (W + S - 1) // S
