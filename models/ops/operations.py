@@ -244,7 +244,7 @@ class Operation:
 
     @property
     def is_pool(self) -> bool:
-        """Whether this is a built-in pool, or a user-defined operation with such a pool's name."""
+        """Whether this is a built-in pool, or a user's stateless redefinition of that pool."""
         return isinstance(self.form, PoolForm) or self.form == UserDefinedForm(pool=True)
 
     @property
