@@ -49,8 +49,8 @@ def notices(
 ) -> list[str]:
     """Return hints to print when a new run's flags may not do what the user expects.
 
-    If the run trains a published cell, `recipe_of_cell` names the --recipe preset with the training
-    settings of that cell's paper.
+    For example, a hint may suggest the --recipe with which the cell's authors trained it.
+    `recipe_of_cell` is that recipe's name, if the cell is a published one.
     """
     flags, lines = request.flags, _per_worker_notice(request, options)
     if options.recipe != request.recipe:

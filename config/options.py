@@ -508,11 +508,7 @@ class KernelOptions:
 class SharedOptions(
     MachineOptions, OperatingOptions, LearningOptions, NetworkOptions, DataOptions, RunOptions
 ):
-    """The options that train.py and search.py share.
-
-    Each script has a subclass, which adds that script's own options. The subclass also sets class
-    variables such as `default_recipe`, which describe the presets that --recipe can name.
-    """
+    """The options that train.py and search.py share. Each script adds its own in a subclass."""
 
     command: ClassVar[str] = "another command"
     default_recipe: ClassVar[str]
@@ -530,32 +526,30 @@ class SharedOptions(
 
     @staticmethod
     def expand_shorthands(overrides: dict[str, Any]) -> dict[str, Any]:
-        """Return the user's option values, with any that stands for several options expanded.
+        """Override this to expand one option that the user set into several options.
 
-        The base class changes nothing. The subclass for search.py turns `--method FILE.py` into
-        values for both `method` and `method_file`.
+        For example, search.py turns `--method FILE.py` into `method` and `method_file`.
         """
         return overrides
 
     @staticmethod
     def variant(recipe: str, given: dict[str, Any], large: bool) -> str:
-        """Return the name of the version of a --recipe preset that suits this run.
+        """Override this to swap the --recipe preset for a variant that suits the run.
 
-        The base class returns `recipe` unchanged. The subclass for search.py turns "pc-darts" into
-        "pc-darts-imagenet", for example, if the data set is as `large` as ImageNet. `given` holds
-        the option values that the user set.
+        For example, search.py returns "pc-darts-imagenet" for "pc-darts" on a large data set.
+        `given` holds the option values that the user set.
         """
         return recipe
 
     @staticmethod
     def add_implied_values(
-        values: dict[str, Any], stated: dict[str, Any], flags: dict[str, Any]
+        values: dict[str, Any],
+        stated: dict[str, Any],  # The values that came from the user or a checkpoint.
+        flags: dict[str, Any],  # Only the values from the command line.
     ) -> dict[str, Any]:
-        """Return a run's option `values`, plus the values that follow from them.
+        """Override this to return the option `values` with any options that they imply added.
 
-        The base class adds nothing. In search.py, for example, --space determines --candidates.
-        `stated` holds the option values that came from the user or a checkpoint. `flags` holds only
-        the values from the command line.
+        For example, search.py's --space implies --candidates.
         """
         return values
 
@@ -598,10 +592,9 @@ class ResolvedOptions(SharedOptions):
         return format_value(getattr(self, name))
 
     def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
-        """Return whether the run's data set is the same size as that of the paper it reproduces.
+        """Return whether the run has as many classes and images as the paper it reproduces.
 
-        `counts` (for the run) and `paper` each give the numbers of classes, training images and
-        validation images.
+        `counts` holds the run's numbers, and `paper` holds the paper's.
         """
         return counts == paper
 

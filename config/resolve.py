@@ -36,11 +36,11 @@ class DataTraits:
 
 
 def _refuse_mixed_styles(base: Overrides, overrides: Overrides, origin: str) -> None:
-    """Raise a UsageError if `overrides` sets a per-worker option while global ones are in use.
+    """Raise a UsageError if per-worker and global batch or learning-rate options are mixed.
 
-    For example, --learning-rate (per worker) cannot be combined with --global-batch-size. `base`
-    holds the option values being overridden, and `origin` names their source for the message.
+    For example, --learning-rate (per worker) cannot be combined with --global-batch-size.
     """
+    # `base` holds the values being overridden, and `origin` names their source for the message.
     global_names = [name for name in PER_WORKER.values() if name in overrides]
     if "global_batch_size" in base:
         cause = f"{origin} sets a global batch size and learning rate"
@@ -213,12 +213,9 @@ def _is_epoch_pattern(pattern: str) -> bool:
 
 
 def _chosen_exchange_options(request: RunRequest) -> set[str]:
-    """Return the names of the gradient-communication options that the user set on purpose.
-
-    These are the options given as flags or, if there are none, the options that the config file
-    sets to a non-default value.
-    """
-    # A default value in a config file is no choice, because a saved config.toml lists every option.
+    """Return the names of the gradient-communication options that the user set on purpose."""
+    # The config file counts only if no flag sets any of these options. A default value there is no
+    # choice, because a saved config.toml lists every option.
     flags, defaults = request.flags.keys() & set(NAMES), ExchangeOptions()
     changed = {
         n for n in NAMES if request.config.get(n, getattr(defaults, n)) != getattr(defaults, n)

@@ -12,13 +12,12 @@ from hvdarts.utils.options import extract_options, flag_name, options_with
 
 @dataclass(frozen=True)
 class FirstLaunch:
-    """The worker count and flags with which a run was first started, kept in its checkpoint.
+    """Remembers the worker count and flags with which a run was first started.
 
-    The same command can give a different global batch size on a different number of workers. These
-    values let a resumed run recognise its original command in that case, and accept it.
+    This lets the user resume the run with the same command on a different number of workers.
     """
 
-    workers: int
+    workers: int  # On another worker count, the same command can give another global batch size.
     flags: Overrides  # Those from which fixed options were derived.
     inherited: Overrides
 
@@ -98,9 +97,9 @@ def resumed_options(
 
 
 def _as_first_launched(request: RunRequest, first_flags: Overrides) -> RunRequest:
-    """Return a resuming command's `request`, with the flags of the run's first start put back.
+    """Return a copy of `request` with the flags that the run was originally started with.
 
-    A flag in `first_flags` is left out if it would conflict with the request's other options.
+    An original flag is not restored if it would conflict with the other options in `request`.
     """
     first = request.with_flags(first_flags)
     if first.merged.global_batch_size or first.merged.peak_lr:
