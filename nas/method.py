@@ -185,14 +185,11 @@ class Method:
         """Override this to run code after each epoch's validation, before the cell is derived."""
 
     def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """Return the candidate operations' weights to log in metrics.jsonl and show in reports.
-
-        By default these are the mixing weights that `self.mixing` computes for a forward pass. If
-        `self.mixing` uses random numbers or treats each cell separately, return softmax(α) instead.
-        """
+        """Return the candidate operations' weights to log in metrics.jsonl and show in reports."""
         rng_state = torch.get_rng_state()
         mixing = self.mixing(alpha, Draws(0), progress)
         is_deterministic = torch.equal(rng_state, torch.get_rng_state())
+        # Random or per-cell mixing weights are replaced by softmax(α).
         if is_deterministic and len(mixing) == len(alpha):
             return mixing[..., : alpha.shape[-1]]
         return alpha.softmax(-1)

@@ -12,11 +12,10 @@ EXAMPLE = "from hvdarts.nas import Method, then class Mine(Method): ..."
 
 
 def import_method_file(path: str) -> tuple[type[Method], dict[str, str]]:
-    """Import a user's Python file, and return its `Method` subclass and hashes of its code.
+    """Import a user's Python file, and return the `Method` subclass that it defines.
 
-    The hashes are keyed by file name, and cover this file and the user's files that it imports.
-    Raise a UsageError unless the file defines exactly one search method, or if the subclass has a
-    likely misspelling of a name in `Method`.
+    Also return {file name: hash} for the file and for any other user files that it imports. Raise a
+    UsageError if the file does not define exactly one search method.
     """
     module, hashes = import_file(path, "--method")
     subclasses = [
@@ -32,6 +31,7 @@ def import_method_file(path: str) -> tuple[type[Method], dict[str, str]]:
             f"--method {path} must hold one subclass of Method, and has {names}. Write {EXAMPLE}"
         )
     (user_class,) = leaves
+    # Refuse a likely misspelling of a name in `Method`.
     hooks = [name for name in vars(Method) if not name.startswith("_")]
     for name in vars(user_class).keys() - hooks:
         hint = "" if name.startswith("_") else suggestion(name, hooks)
@@ -52,10 +52,9 @@ def find_method_class(name: str, file: str | None) -> type[Method]:
 
 
 def line_suffix(method: Method | type[Method], hook: str) -> str:
-    """Return " (line N)" for an error message, where N is the line that defines a function.
+    """Return " (line N)", to tell the user where their search method defines the function `hook`.
 
-    `hook` names that function of the search method. Return "" if hvdarts defines the function, and
-    not the user's file.
+    Return "" if the function is built into hvdarts.
     """
     code = getattr(getattr(method, hook), "__code__", None)
     if code is None or Path(code.co_filename).is_relative_to(Path(__file__).parent):

@@ -261,7 +261,10 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
 
     @property
     def label(self) -> str:
-        """The search method's display name: the value of --recipe, or of --method if overridden."""
+        """The search method's name, for display.
+
+        This is the value of --recipe, unless --method replaced that recipe's method.
+        """
         if self.method == read_recipe(self.recipe, SearchOptions).get("method", DEFAULT_METHOD):
             return self.recipe
         return self.format_option("method")
@@ -319,12 +322,11 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
         self.refuse_ignored_options(True, (*takes, *fixed))
 
     def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
-        """Return whether the search uses a data set of the same size as the paper it reproduces.
+        """Return whether the search's data set is as large as in the paper that it reproduces.
 
-        `counts` (for the search) and `paper` each give the numbers of classes, training images and
-        validation images. A search cuts both its splits from one training set, so that set's size
-        is what is compared.
+        `counts` holds the search's numbers of classes and images, and `paper` holds the paper's.
         """
+        # A search cuts both its splits from one training set, so compare the size of that set.
         share = self.train_portion + (self.arch_portion or 1 - self.train_portion)
         whole = math.isclose(
             (counts["train"] + counts["val"]) / share, paper["train"], rel_tol=0.01

@@ -53,10 +53,9 @@ MAX_TRIES = 2000
 
 
 def _sample_scores(deriver: CellDeriver, seed: int) -> Iterator[Tensor]:
-    """Yield an endless series of random α-shaped tensors, each of which discretizes to a cell.
+    """Yield random α-shaped operation scores forever. Each tensor defines one random cell.
 
-    A tensor is redrawn if its cell exceeds the user's size or latency limits. If many redraws in a
-    row all exceed the limits, the first of those tensors is yielded anyway.
+    Cells that exceed the user's size or latency limits are redrawn, up to a fixed number of times.
     """
     space = deriver.space
     scores = (random_scores(space, seed, index) for index in count())

@@ -205,9 +205,9 @@ def warning_lines(cells: Cells, options: ResolvedSearch, warnings: list[str]) ->
 
 
 def cost_lines(costs: dict[str, float]) -> list[str]:
-    """Return a printable line with the size or latency of the network built from a searched cell.
+    """Format `costs` for printing, as in ["The final network has 3,300,000 parameters."].
 
-    `costs` holds the measurements. The line is returned in a list, which is empty if `costs` is.
+    Return [] if `costs` is empty.
     """
     units = {PARAMETERS: "parameters", MULT_ADDS: "mult-adds", LATENCY: "ms of latency"}
     amounts = (f"{cost:,.10g} {units[name]}" for name, cost in costs.items())

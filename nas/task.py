@@ -125,12 +125,9 @@ class SearchTask(Task):
         return None
 
     def _run_callback(self, hook: str, *scoring: Any) -> bool:
-        """Call the search method's `before_epoch`, `before_step` or `after_epoch`, and return True.
-
-        `hook` names which to call. If the callback may measure the supernet's accuracy, `scoring`
-        must hold two arguments for that evaluation: a tracker of unreadable images, and a function
-        that receives progress updates.
-        """
+        """Call the search method's callback named `hook`, and return True."""
+        # If the callback may measure the supernet's accuracy, `scoring` must hold the evaluator's
+        # `ledger` and `after_round` arguments.
         seed = self.architecture.seed(hook, self._hook_progress)
         self.architecture.run_callback(
             hook,

@@ -157,11 +157,10 @@ class SearchSetup(TaskSetup):
     def check_resumed_network(
         self, request: RunRequest, options: ResolvedOptions, saved: Checkpoint, where: str
     ) -> tuple[Experiment, list[str]]:
-        """Check that a search can resume from checkpoint `saved`, or else raise a UsageError.
+        """Raise a UsageError if the user's options or code do not match the checkpoint `saved`.
 
-        The options, and the user's --method and --operations files, must match the checkpoint.
-        Return its `Experiment` (the run's description) updated to the current files, and a note for
-        each changed file that --accept-changed-code allowed.
+        Return the run's updated description, and a note for each edited --method or --operations
+        file. Such edits are allowed only with --accept-changed-code.
         """
         stored, options = saved.experiment, cast(ResolvedSearch, options)
         if stored.network.operations and not request.operations:
@@ -211,11 +210,9 @@ class SearchSetup(TaskSetup):
         return ["A search is slow on a CPU; --dry-run estimates its time."] if is_slow else []
 
     def network_to_test(self, experiment: Experiment, spec: NetworkSpec) -> torch.nn.Module:
-        """Build a supernet on the CPU, for the start-up test that compares its layers with float64.
-
-        The search method's changes to the layers, such as spectral normalisation, are left out so
-        that each layer can be tested on its own.
-        """
+        """Build a supernet on the CPU, so that its layers' numerical accuracy can be tested."""
+        # The search method's changes to the layers, such as spectral normalisation, are left out
+        # so that each layer can be compared with float64 on its own.
         stages = SearchStages(search_options(experiment), spec)
         first_spec = stages.spec(0, stages.options.first_space)
         return Supernet(first_spec, all_operations(spec.operations)).to_device(torch.device("cpu"))

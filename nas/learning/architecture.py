@@ -44,11 +44,8 @@ class ColumnLayout:
         )
 
     def _padded_columns(self, kind: int, edge: int) -> list[int]:
-        """Map one edge's entries of α to their columns in the supernet's mixing weights.
-
-        `kind` is 0 for a normal cell and 1 for a reduction cell. α is padded on edges with fewer
-        operations than others, and each padding entry maps to a spare column that is later dropped.
-        """
+        # α is padded on edges with fewer operations than others. Each padding entry maps to a
+        # spare column, which is dropped later.
         columns, spare = self.spec.edge_columns(kind, edge), len(self.spec.columns)
         offered = len(columns) - len(self.spec.extras)
         padding = [spare for _ in range(offered, self.spec.space.shape[2])]
@@ -130,14 +127,12 @@ class Architecture(nn.Module):
         return restore
 
     def _call_with_alpha(self, hook: str, progress: Progress, *args: Any, seed: int) -> Any:
-        """Call the search method's function named `hook` with α, and return its result.
-
-        If the call is for evaluation, any changes that it makes to the method's own tensors are
-        undone, so that validating more often cannot change the outcome of the search.
-        """
+        """Call the search method's function named `hook` with α, and return its result."""
         restore = self.state_restorer()
         result = self.hooks.call(hook, self.current_alpha(), *args, progress, seed=seed)
         if progress.purpose == "score":
+            # Undo any change to the method's own tensors, so that validating more often cannot
+            # change the outcome of the search.
             result = result.clone() if isinstance(result, Tensor) else result
             restore()
         return result

@@ -32,8 +32,8 @@ class HeldOutEvaluator(SupernetEvaluator):
     ) -> None:
         """Create an evaluator that measures the supernet's accuracy on the images in `data`.
 
-        `ledger` records unreadable images, and is required for calling `self.top1`. During that
-        evaluation, `after_round(done, total)` is called repeatedly, and returns True to stop it.
+        `ledger` records unreadable images; `self.top1` cannot run without it. `after_round` is a
+        progress callback, and can return True to stop the evaluation.
         """
         self.supernet, self._architect = architect.supernet, architect
         self._data, self._seed, self._ledger, self._after_round = data, seed, ledger, after_round

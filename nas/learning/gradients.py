@@ -72,20 +72,16 @@ def second_order(
     training: GradientFn,
     validation: GradientFn,
     average: AverageFn,
-    weights: Tensor,
-    statistics: Sequence[Tensor],
+    weights: Tensor,  # The supernet's weights as a flat vector, changed and then restored.
+    statistics: Sequence[Tensor],  # BatchNorm's, which the validation pass must leave unchanged.
     step: VirtualStep,
 ) -> Tensor:
     """Return DARTS's second-order gradient ∇α L_val(w′, α), averaged over the ranks.
 
-    `training` and `validation` are functions that compute gradients on the two batches. w′ is the
-    weights after one simulated SGD step, without clipping. `weights`, a flat vector of the
-    supernet's weights, is changed temporarily and then restored. `statistics` holds BatchNorm's
-    running statistics; the validation pass leaves them unchanged.
-
-    `training` must compute α's gradient in fp32, because the finite difference that approximates
-    the Hessian term is too small for fp16 or bf16.
+    w′ is the supernet's weights after one simulated SGD step. The functions `training` and
+    `validation` compute gradients on a training batch and a held-out batch.
     """
+    # The simulated step does not clip the gradient.
     virtual_weights = _virtual_weights(
         weights, average(training(GradientTarget.WEIGHTS).weights), step
     )
@@ -95,6 +91,8 @@ def second_order(
     v = average(v)
     epsilon = FINITE_DIFFERENCE_RADIUS / v.norm().clamp(min=1e-12)
 
+    # `training` must compute α's gradient in fp32, because the finite difference that approximates
+    # the Hessian term is too small for fp16 or bf16.
     def gradient_at(distance: Tensor) -> Tensor:
         with _restoring(weights):
             weights.add_(distance * v)

@@ -186,10 +186,9 @@ def _optimizer_state_dict(
 
 
 def _inherit_weights_and_moments(old: Architect, new: Supernet, seed: int) -> TrainingState:
-    """Return weights and optimizer state for supernet `new`, from the previous search stage.
+    """Convert the previous search stage's weights and optimizer state to fit supernet `new`.
 
-    `old` holds that stage's supernet and optimizer. A layer that is wider in `new` is filled by
-    duplicating channels, and so are its optimizer moments.
+    Layers that are wider in `new` get duplicated channels.
     """
     cpu_state = {key: tensor.cpu() for key, tensor in old.supernet.state_dict().items()}
     names = [name for name, _ in old.supernet.named_parameters()]

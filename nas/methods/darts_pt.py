@@ -49,10 +49,10 @@ class DartsPt(Method):
         )
 
     def before_epoch(self, judge: SupernetEvaluator, draws: Draws, progress: Progress) -> None:
-        """Make this epoch's share of the decisions that turn the supernet into a discrete cell.
+        """Discretize part of the supernet, so that the whole cell is decided by the last epoch.
 
-        DARTS-PT first picks one operation for each edge, then two incoming edges for each node. It
-        keeps those whose removal lowers accuracy most. The decisions are spread evenly over epochs.
+        DARTS-PT first picks one operation for each edge, then two incoming edges for each node.
+        These choices are spread evenly over the epochs.
         """
         edges = len(self.space.edges)
         total = edges + len(self._crowded_nodes(torch.zeros(edges, dtype=torch.bool)))
@@ -66,9 +66,9 @@ class DartsPt(Method):
             self.decisions += 1
 
     def _crowded_nodes(self, removed: Tensor) -> list[list[int]]:
-        """Return a list of incoming edges for each node that still has more than two.
+        """Find the nodes with more than two incoming edges, and return each such node's edges.
 
-        `removed` is a mask of the edges that have been pruned, which do not count.
+        Edges that are True in the mask `removed` are ignored.
         """
         if self.space.skeleton != "darts":
             return []

@@ -27,10 +27,9 @@ PROXY_BATCH_SIZE = 128
 def sample_proxy_batch(
     source: ImageSource, settings: Preprocessing, seed: int
 ) -> tuple[Tensor, UsedImages]:
-    """Sample a batch of images for scoring untrained networks, and return it with its hashes.
+    """Sample a batch of images, without augmentation, for scoring untrained networks.
 
-    The images are chosen by `seed`, and are normalised but not augmented. The hashes of their
-    contents record which images the search has seen.
+    Return the batch and the images' hashes. The hashes record which images the search has seen.
     """
     chosen = np.sort(permutation((seed, Purpose.SEARCH), len(source))[:PROXY_BATCH_SIZE])
     batch = BatchMaker({"train": source}, settings, Augmentation())[BatchRequest("train", chosen)]

@@ -1,9 +1,6 @@
 """Spectral normalisation for MSR-DARTS: divides a convolution by its largest singular value, σ.
 
-Before each training step, power iteration estimates the singular vectors u and v of the
-convolution, viewed as a linear map on a whole feature map. The forward pass then only computes σ =
-u·conv(v), which a CUDA graph can capture. Where one layer of the supernet holds several edges'
-convolutions, each edge gets its own σ.
+Power iteration runs before each training step, so the forward pass can be captured in a CUDA graph.
 """
 
 from collections import defaultdict
@@ -16,6 +13,8 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 
 from hvdarts.models.kernels.channels_last import to_channels_last
 
+# A convolution is viewed as a linear map on a whole feature map. Power iteration estimates its
+# singular vectors u and v, and the forward pass only computes σ = u·conv(v).
 ITERATIONS, EPSILON = 5, 1e-5
 
 
@@ -66,12 +65,10 @@ class DepthwiseGeometry(NamedTuple):
 
 
 class DepthwiseNorm(SpectralNorm):
-    """Spectral normalisation of a depthwise convolution.
+    """Divides a depthwise convolution's weight by the convolution's largest singular value, σ."""
 
-    The largest singular value is σ = u·conv(v), where the singular vectors u and v are whole
-    feature maps. σ is linear in the weight, so the module stores only ∂σ/∂weight, not u and v.
-    """
-
+    # σ = u·conv(v), where the singular vectors u and v are whole feature maps. σ is linear in the
+    # weight, so only ∂σ/∂weight is stored, not u and v.
     slope: Tensor
 
     def __init__(self, weight: Tensor, geometry: DepthwiseGeometry) -> None:

@@ -122,10 +122,9 @@ class Budget:
         return torch.tensor(costs, dtype=torch.float64)
 
     def _limits_and_fixed_costs(self) -> tuple[Tensor, Tensor]:
-        """Return two vectors, with an entry for each limited measure, such as size or latency.
+        """Return the user's size and latency limits, and the network's fixed costs, as two vectors.
 
-        The first holds the user's limits. The second holds the cost of the layers outside the
-        cells' edges, which does not depend on the operations chosen.
+        Fixed costs are those of the layers that are not searched, such as the stem and classifier.
         """
         rows = [[limit, self.fixed[measure]] for measure, limit in self.limits.items()]
         limits, fixed = torch.tensor(rows, dtype=torch.float64).T
@@ -151,10 +150,10 @@ class Budget:
         )(scores)
 
     def penalty(self, space: SearchSpace) -> Callable[[Tensor], Tensor]:
-        """Return a differentiable function of α that penalises too large or slow a network.
+        """Return a loss function of α that penalises a network for being too large or too slow.
 
-        The function computes the network's expected size or latency under softmax(α). It returns
-        the fraction by which that exceeds the user's limit, summed if there are several limits.
+        The loss is 0.1, for example, if the network's expected size under softmax(α) is 10% over
+        the user's limit.
         """
         costs, (limits, fixed) = self._costs(space), self._limits_and_fixed_costs()
         if space.skeleton == "darts":
@@ -227,17 +226,18 @@ class Budget:
         scores: Tensor,
         build_cells: Callable[[Tensor], Cells] | None,
     ) -> Tensor | None:
-        """Return the operation mask of a cell that meets the size and latency limits, or None.
+        """Choose a cell that meets the size and latency limits, and return a mask of its
+        operations.
 
         Start from the mask `rule(scores)`, and replace costly operations until the cell fits.
-        Latency is only estimated, unless `build_cells` is given to turn a mask into a genotype
-        whose network can be timed.
+        Return None if this fails.
         """
         costs, allowance, timings = self._costs(space), self._edge_allowance(), 0
         for kept in self._cheaper_choices(space, rule, scores):
             estimate = costs[:, kept].sum(1)
             if (estimate > allowance).any():
                 continue
+            # Without `build_cells` there is no network to time, so the estimate has to do.
             if not build_cells or LATENCY not in self.limits:
                 return kept
             latency = self.cost(LATENCY, build_cells(kept))

@@ -25,9 +25,9 @@ CostTable = dict[str, list[float]]
 
 
 def edge_class(space: SearchSpace, kind: int, edge: int) -> int:
-    """Return 0, 1 or 2 for an edge: the index under which its operations' costs are tabulated.
+    """Return 0 for an edge of a normal cell, or the stride (1 or 2) for one of a reduction cell.
 
-    Every edge of a normal cell (`kind` 0) gets 0. An edge of a reduction cell gets its stride.
+    `kind` is 0 for a normal cell and 1 for a reduction cell.
     """
     if kind == 0:
         return 0
@@ -36,9 +36,9 @@ def edge_class(space: SearchSpace, kind: int, edge: int) -> int:
 
 
 def _count_edge_sizes(space: SearchSpace, network: NetworkSpec) -> Counter[tuple[int, int, int]]:
-    """Count the network's cells that contain each sort of edge.
+    """Count how many of the network's cells have edges of each size.
 
-    The counter's keys are (edge class, channels, input side in pixels). The edge class is 0 in a
+    The counter's keys are (edge class, channels, input width in pixels). The edge class is 0 in a
     normal cell, and the edge's stride (1 or 2) in a reduction cell.
     """
     counts: Counter[tuple[int, int, int]] = Counter()
@@ -86,11 +86,11 @@ def _mult_adds(layers: nn.Module, x: Tensor) -> int:
 
 
 def measure_candidates(measure: str, space: SearchSpace, network: NetworkSpec) -> CostTable:
-    """Return the parameters, mult-adds or latency that each operation would add to the network.
+    """Return {operation name: costs}, the size or latency that each operation adds to the network.
 
-    `measure` selects which of the three. Each operation's name maps to three costs: for placing it
-    on one edge of every normal cell, on one stride-1 edge of every reduction cell, and on one
-    stride-2 edge of every reduction cell.
+    `measure` selects parameters, mult-adds or latency. The costs are for using the operation on one
+    edge, summed over the network's cells. They are listed as [normal cells, reduction cells at
+    stride 1, reduction cells at stride 2].
     """
     parts = list(_build_candidates(space, network))
     pairs = [(layers, x) for *_, layers, x in parts]

@@ -29,8 +29,7 @@ def candidate_mask(space: SearchSpace, *names: str) -> Tensor:
 def mask_unkeepable(space: SearchSpace, scores: Tensor) -> Tensor:
     """Return the α-shaped `scores` with -∞ at the entries that a derived cell may never keep.
 
-    One such entry is the `none` operation in a DARTS search space. The others are the padding on
-    edges that have fewer operations than the rest.
+    These are DARTS's `none` operation, and the padding on edges with fewer operations than others.
     """
     never = ("", NONE) if space.skeleton == "darts" else ("",)
     return scores.masked_fill(candidate_mask(space, *never), -math.inf)

@@ -11,8 +11,7 @@ OperationNames = tuple[str, ...]
 def possible_edges(nodes: int, inputs: int = 2) -> list[tuple[int, int]]:
     """Return (target node, source) for every possible edge of a cell.
 
-    Target nodes count from 0. Sources number the cell's inputs first and then its nodes, so node 0
-    is source number `inputs`.
+    Targets count from 0. With two inputs, sources 0 and 1 are the inputs, and source 2 is node 0.
     """
     return [(node, source) for node in range(nodes) for source in range(node + inputs)]
 
@@ -50,9 +49,9 @@ class SearchSpace:
 
     @cached_property
     def edges(self) -> list[tuple[int, int]]:
-        """Return (target node, source node) for each edge, in the order of α's second dimension.
+        """Return (target node, source) for each edge, in the order of α's second dimension.
 
-        Target nodes count from 0. Source numbers count the cell's inputs first, then its nodes.
+        Targets count from 0. In a DARTS cell, sources 0 and 1 are the inputs, and 2 is node 0.
         """
         return possible_edges(self.nodes, self.inputs)
 

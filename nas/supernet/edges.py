@@ -21,10 +21,7 @@ ActiveMask = Sequence[Sequence[bool]] | None  # Edges × columns: True to run. N
 
 @dataclass(frozen=True)
 class Candidate:
-    """A candidate operation's name, and the indices of the edges on which it is a candidate.
-
-    The indices count only the edges that leave one node or input of a cell.
-    """
+    """Records which of the edges leaving one node have a given candidate operation."""
 
     name: str
     edges: list[int]  # The edges that offer it, as indices among the edges that leave the state.
@@ -158,12 +155,10 @@ class MixedEdges(nn.Module):
     def _run_joined_subset(
         self, key: str, repeated: Callable[[int], Tensor], weights: list[tuple[int, Tensor]]
     ) -> list[Tensor]:
-        """Run a separable convolution on a subset of its edges, and return their weighted outputs.
-
-        The module `self.joined[key]` holds that convolution for several edges, stacked along the
-        channels. `weights` holds (position in the stack, mixing weight) for each edge to run.
-        `repeated(n)` returns the input repeated n times along the channels.
-        """
+        """Run a separable convolution on only some edges, and return their weighted outputs."""
+        # `self.joined[key]` stacks the convolutions of several edges along the channels. `weights`
+        # holds (position in the stack, mixing weight) for each edge to run. `repeated(n)` is the
+        # input repeated n times along the channels.
         terms: list[Tensor] = []
         # Adjacent edges run in one call.
         for _, neighbours in groupby(enumerate(weights), lambda item: item[1][0] - item[0]):
@@ -179,9 +174,10 @@ class MixedEdges(nn.Module):
     ) -> Tensor:
         """Return each edge's weighted sum of the parameter-free operations, such as pooling.
 
-        Each operation in `keys` runs only once, since its output is the same for every edge.
-        `columns` holds its mixing weight on each edge. The sums are stacked along the channels.
+        The edges' sums are concatenated along the channels.
         """
+        # Each operation runs only once, since its output is the same for every edge.
+        # `columns[key]` holds the operation's mixing weight on each edge.
         results = concatenate([self.shared[key](inputs[key]) for key in keys])
         weights = torch.stack([columns[key] for key in keys], dim=1)
         # One 1×1 convolution with diagonal blocks computes all the sums.

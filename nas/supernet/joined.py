@@ -67,12 +67,7 @@ class ScaledNorm(nn.Module):
 
 
 class JoinedSeparable(nn.Module):
-    """The separable convolutions of several edges, run as one by stacking their channels.
-
-    The input to `forward` is the edges' common input after ReLU, repeated along the channels once
-    per edge. The output is multiplied by `scale`, which gives each channel its edge's mixing
-    weight.
-    """
+    """Runs the separable convolutions of several edges at once, by stacking their channels."""
 
     def __init__(self, form: SeparableForm, edges: int, channels: int, stride: int) -> None:
         super().__init__()
@@ -86,6 +81,8 @@ class JoinedSeparable(nn.Module):
         )
 
     def forward(self, x: Tensor, scale: Tensor, part: slice | None = None) -> Tensor:
+        # `x` is the edges' common input after ReLU, repeated along the channels once per edge.
+        # `scale` multiplies each output channel by the mixing weight of its edge.
         *earlier, last = self.blocks
         for depthwise_conv, pointwise_conv, bn in earlier:
             x = bn(pointwise_conv(depthwise_conv(x, part), part), None, part).relu_()
