@@ -226,8 +226,7 @@ class Budget:
         scores: Tensor,
         build_cells: Callable[[Tensor], Cells] | None,
     ) -> Tensor | None:
-        """Choose a cell that meets the size and latency limits, and return a mask of its
-        operations.
+        """Choose a cell within the size and latency limits, and return a mask of its operations.
 
         Start from the mask `rule(scores)`, and replace costly operations until the cell fits.
         Return None if this fails.
