@@ -306,11 +306,11 @@ def test_s4_check_fails_for_an_alpha_that_is_not_trained():
 
 
 TIED = """from hvdarts.nas import Method
-from hvdarts.nas.spaces.rules import strongest
+from hvdarts.nas.spaces.rules import darts_rule
 
 class Tied(Method):
     def derive(self, scores):
-        return strongest(self.space, scores.clamp(max=0), last={last})
+        return darts_rule(self.space, scores.clamp(max=0), last={last})
 """
 
 
