@@ -170,7 +170,10 @@ class ExchangeMethod(Exchange):
         return {"lead": self.lead} if self.lead else {}
 
     def _load_private(self, states: list[CodecState]) -> None:
-        """Restore this rank's checkpoint data. `states` has one saved dict per training rank."""
+        """Restore the state that differs between workers, such as unsent gradient residuals.
+
+        `states` is the checkpoint's list of those states, with one entry for each worker.
+        """
         self.lead = 0 if self.worker is None else states[self.worker].get("lead", 0)
 
     def state_dict(self) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class ScoringSplit:
 
 
 def _with_change_warning(source: ImageSource, paths: DataPaths, consequence: str) -> ScoringSplit:
-    """Attach a warning to `source` that the data has changed since training, and return the split.
+    """Wrap the images in a `ScoringSplit`, with a warning that the data changed after training.
 
     `consequence` is the warning's last sentence, which says how the score is affected.
     """

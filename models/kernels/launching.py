@@ -21,7 +21,7 @@ class FeatureMap:
 
     @classmethod
     def from_tensor(cls, x: Tensor) -> "FeatureMap":
-        """Return a detached NCHW-shaped tensor as an NHWC `FeatureMap`.
+        """Convert a tensor of shape NCHW to a `FeatureMap`, which is NHWC and outside autograd.
 
         The data is shared if `x` is in channels_last memory, and copied otherwise.
         """

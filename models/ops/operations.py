@@ -244,7 +244,11 @@ class Operation:
 
     @property
     def is_pool(self) -> bool:
-        """Whether this is a built-in pool, or a user's stateless redefinition of that pool."""
+        """Whether this is a pooling operation.
+
+        A user-defined operation counts if it has the name of a built-in pooling operation and holds
+        no parameters or buffers.
+        """
         return isinstance(self.form, PoolForm) or self.form == UserDefinedForm(pool=True)
 
     @property

@@ -16,11 +16,12 @@ CandidateKey = tuple[int, int, str]  # A cell's index, one of its states, and a 
 
 
 def _candidates(supernet: Supernet) -> Iterator[tuple[CandidateKey, str, list[int], str]]:
-    """Yield (key, mode, edges, state-dict prefix) for each candidate operation in the supernet.
+    """Yield a description of each group of edges that share a source node and an operation.
 
-    The key is (cell, source node, operation index). `edges` lists the edges from that node that
-    have the operation. `mode` says how those edges' modules are stored: concatenated into one
-    ("joined"), as a single copy for all ("shared"), or one for each edge ("separate").
+    Each item is (key, mode, edges, prefix). `key` is (cell, source node, operation index), and
+    `edges` lists the group's edges. `prefix` begins the names of the group's tensors in the state
+    dict. `mode` is "joined" if the edges' modules are concatenated into one module, "shared" if all
+    edges use the same module, and "separate" if each edge has a module.
     """
     for i, cell in enumerate(supernet.cells):
         for state, edges in enumerate(cell.leaving):
