@@ -23,7 +23,9 @@ def report_folder(tmp_path, monkeypatch):
 def launch(command):
     """Start `command` as a study starts a run, and return how it ended."""
     with open("output.txt", "wb") as output:
-        return launch_and_wait(command, output, Path("report"), StopRequests(None, None), lambda: None)
+        return launch_and_wait(
+            command, output, Path("report"), StopRequests(None, None), lambda: None
+        )
 
 
 def test_report_holds_the_last_state_the_warnings_and_the_estimate(report_folder):
