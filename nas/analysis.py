@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
 from hvdarts.models.files.loading import check_code_change
-from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
+from hvdarts.models.ops.importing import changed_files
+from hvdarts.models.ops.user_file import all_operations, read_operations
 from hvdarts.nas.learning.architecture import Architecture
 from hvdarts.nas.learning.hooks import HookRunner
 from hvdarts.nas.learning.stages import SearchStages, tensor_shapes

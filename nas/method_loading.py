@@ -3,7 +3,7 @@
 import importlib
 from pathlib import Path
 
-from hvdarts.models.ops.user_file import import_file
+from hvdarts.models.ops.importing import import_file
 from hvdarts.nas.method import Method
 from hvdarts.nas.methods import METHODS, USER_METHOD
 from hvdarts.utils.errors import UsageError, suggestion

@@ -19,7 +19,8 @@ from hvdarts.loaders.sets.held_out import hold_out_by_rank
 from hvdarts.loaders.sets.subsets import with_subset_fingerprint
 from hvdarts.models.cost import NetworkCost
 from hvdarts.models.files.loading import check_code_change
-from hvdarts.models.ops.user_file import all_operations, changed_files, read_operations
+from hvdarts.models.ops.importing import changed_files
+from hvdarts.models.ops.user_file import all_operations, read_operations
 from hvdarts.models.provenance import HELD_OUT, UsedImages, hash_strings
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.deriving import check_max_skips
