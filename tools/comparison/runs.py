@@ -138,8 +138,8 @@ class RunSummary:
     def paper_top1(self) -> tuple[float, bool] | None:
         """The ImageNet top-1 that a paper reports for this run's cell, and a "confirmed" flag.
 
-        The flag says whether hvdarts's authors have checked the number. The property is None unless
-        the run trains a published cell on ImageNet with the paper's recipe.
+        The flag says whether the number was confirmed in the paper itself. The property is None
+        unless the run trains a published cell on ImageNet with the paper's recipe.
         """
         recipe, paper = self.options.recipe, paper_of(self.cell_name)
         if not self.trained or self.trained.data.counts != DATASET_SIZES["ImageNet"]:
