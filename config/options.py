@@ -120,6 +120,13 @@ class DataOptions:
         "as the test set.",
         Trait.NEEDED_AT_START, above=0, below=1,
     )  # fmt: skip
+    group_by: str | None = option(
+        None,
+        "What makes images related, so that they are held out together: a manifest's column, "
+        "folder, a regular expression over the path, or none. Default: a column such as "
+        "patient_id, a folder between the class and its images, or Roboflow's file names.",
+        Trait.NEEDED_AT_START, metavar="COLUMN|folder|PATTERN|none",
+    )  # fmt: skip
     classes: str | None = option(
         None, "Use only this many classes, or those that a file lists.",
         Trait.NEEDED_AT_START, metavar="N|FILE",
@@ -251,9 +258,7 @@ class RunOptions:
         Resume.COMMAND_LINE_ONLY, Compare.NEVER, min=0, max=100_000, bare="0",
     )  # fmt: skip
     max_steps: int | None = option(
-        None,
-        "Validate, save and stop at this step, to try a command out. That validation counts "
-        "towards the best checkpoint.",
+        None, "Validate, save and stop at this step, to try a command out.",
         Resume.PER_LAUNCH, Compare.NEVER, min=1,
     )  # fmt: skip
 
