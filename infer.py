@@ -44,7 +44,7 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
     from hvdarts.exchange.joining import join_world
     from hvdarts.inference.predicting import predict
     from hvdarts.inference.scoring import score_checkpoint
-    from hvdarts.inference.session import InferenceContext, read_for_inference
+    from hvdarts.inference.session import InferenceContext, output_files, read_for_inference
     from hvdarts.runfolder.log import Log
     from hvdarts.runtime.machine import configure_machine
     from hvdarts.runtime.rank_errors import run_on_rank_0
@@ -58,6 +58,8 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
         options = replace(options, data=None if on_sample else os.environ.get("HVDARTS_DATA"))
         if not (on_sample or options.data):
             raise SharedError("Give --data to score the checkpoint, or images to label.")
+    for output in output_files(options, images).values():
+        run_on_rank_0(world, output.check)
     log = Log(world.is_main, world.launched, has_file=False)
     session = InferenceContext(
         options, trained, world, configure_machine(options, world), watchdog, log

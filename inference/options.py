@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from hvdarts.config.options import DataOptions, MachineOptions
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import option
 
 
@@ -51,6 +52,7 @@ class InferOnlyOptions:
         None, "The file to write: .json for a score, .csv or .jsonl for predictions.",
         section="results", metavar="FILE",
     )  # fmt: skip
+    overwrite: bool = option(False, OVERWRITE_HELP)
     split: str = option("val", "The split of --data to score.", choices=("train", "val", "test"))
     top_k: int = option(5, "The number of labels to predict for each image.", min=1)
     features: str | None = option(None, "Save each image's pooled features.", metavar="FILE.npy")

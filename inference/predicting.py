@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.inference import writers
-from hvdarts.inference.session import InferenceContext
+from hvdarts.inference.session import InferenceContext, output_files
 from hvdarts.loaders.batches.sampler import evaluation_rounds
 from hvdarts.loaders.batches.worker import BatchRequest, RawBatch
 from hvdarts.loaders.files.index import ListingIndex
@@ -25,7 +25,6 @@ from hvdarts.models.networks import Network
 from hvdarts.runtime.machine import exact_fp32
 from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.files import open_atomically, reporting_write_errors
 from hvdarts.utils.text import encoded_as
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
@@ -116,25 +115,22 @@ class Predictor:
 
 
 def _open_outputs(
-    session: InferenceContext, top_k: int, files: ExitStack
+    session: InferenceContext, inputs: list[str], top_k: int, files: ExitStack
 ) -> tuple[writers.PredictionWriter, BinaryIO | None]:
     """Open the --output and --features files, and return (prediction writer, features file).
 
     Without --output the writer prints to the terminal, and without --features the second value is
     None. Both files have temporary names until the ExitStack `files` closes without an error.
     """
-
-    def opened(name: str) -> BinaryIO:
-        files.enter_context(reporting_write_errors(Path(name)))
-        return files.enter_context(open_atomically(Path(name)))
-
-    output, features = session.options.output, session.options.features
-    feature_file = opened(features) if features else None
+    outputs = output_files(session.options, inputs)
+    output, features = outputs.get("--output"), outputs.get("--features")
+    feature_file = files.enter_context(features.open()) if features else None
     if output is None:
         return writers.to_terminal(session.log), feature_file
-    if output.lower().endswith(".csv"):
-        return writers.to_csv(opened(output), top_k), feature_file
-    return writers.to_json_lines(opened(output)), feature_file
+    file = files.enter_context(output.open())
+    if output.path.suffix.lower() == ".csv":
+        return writers.to_csv(file, top_k), feature_file
+    return writers.to_json_lines(file), feature_file
 
 
 def predict(session: InferenceContext, inputs: list[str]) -> int:
@@ -158,7 +154,9 @@ def predict(session: InferenceContext, inputs: list[str]) -> int:
     done = failed = 0
     with ExitStack() as files:
         write, feature_file = (
-            _open_outputs(session, predictor.top_k, files) if world.is_main else (None, None)
+            _open_outputs(session, inputs, predictor.top_k, files)
+            if world.is_main
+            else (None, None)
         )
         for indices in rounds():
             local_results = (

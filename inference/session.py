@@ -1,6 +1,8 @@
 """The set-up that scoring and predicting share: the checkpoint, its network and an image loader."""
 
+import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,28 +14,45 @@ from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.settings import Augmentation
 from hvdarts.loaders.batches.worker import BatchMaker
 from hvdarts.loaders.files.source import ImageSource
+from hvdarts.models.files.loading import split_key
 from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.networks import Network
 from hvdarts.runfolder.log import Log
-from hvdarts.runfolder.ownership import check_output_path
+from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runtime.checks import check_shared_memory
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.errors import UsageError
 
 
+def output_files(options: InferOptions, images: Sequence[str] = ()) -> dict[str, OutputFile]:
+    """Return the files that --output and --features name, by flag.
+
+    `images` holds the command's positional arguments. It is empty when --data is scored.
+    """
+    inputs = [
+        *(split_key(options.checkpoint or "")[0], options.arch, options.operations),
+        *(options.data, options.train_dir, options.val_dir, options.val_labels, options.classes),
+        *(name for name in images if not os.path.isdir(name)),
+    ]
+    outputs = (
+        ("--output", options.output, "predictions" if images else "score"),
+        ("--features", options.features, "features"),
+    )
+    return {
+        flag: OutputFile(Path(name), kind, flag, options.overwrite, inputs)
+        for flag, name, kind in outputs
+        if name
+    }
+
+
 def read_for_inference(options: InferOptions) -> TrainedModel:
     """Read and return the model in the --checkpoint file.
 
-    Flags such as --mean override the model's stored preprocessing. Raises a UsageError if the
-    --output or --features file cannot be written.
+    Flags such as --mean override the model's stored preprocessing.
     """
     if options.checkpoint is None:
         raise UsageError("Name the network with --checkpoint FILE, such as a model_best.pth.tar.")
-    inputs = (options.checkpoint, options.arch, options.data, options.val_labels)
-    for flag, path in (("--output", options.output), ("--features", options.features)):
-        if path:
-            check_output_path(Path(path), flag, inputs)
     operations_options = options.operations, options.accept_changed_code
     trained = read_trained_model(
         options.checkpoint, options.arch, *operations_options, takes=(".onnx",)

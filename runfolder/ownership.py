@@ -36,6 +36,11 @@ def require_no_user_files(folder: Path) -> None:
         )
 
 
+def belongs_to_run_or_pack(path: Path) -> bool:
+    """Return whether `path` is reserved for a file of the run or the pack in its folder."""
+    return path.name in (*RUN_FILES, *_PACK_FILES) and (path.parent / LOCK_FILE).exists()
+
+
 def check_output_path(
     path: Path, flag: str, inputs: Iterable[str | None] = (), *, kind: OutputKind | None = None
 ) -> None:

@@ -7,7 +7,6 @@ under the metadata key "hvdarts". The file is kept only if its logits match the 
 """
 
 import json
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -25,11 +24,10 @@ from hvdarts.models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_sess
 from hvdarts.models.folding import without_auxiliary_head
 from hvdarts.models.networks import Network
 from hvdarts.models.ops.user_operation import describe_error
-from hvdarts.runfolder.outputs import EXPORT
-from hvdarts.runfolder.ownership import check_output_path
+from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runtime.exits import explain_error, parse_flags, run_command
 from hvdarts.utils.errors import UsageError, printable
-from hvdarts.utils.files import reporting_write_errors
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import OptionParser, option
 
 TOLERANCE = 1e-4  # On logits, relative to their size where that is above 1.
@@ -39,6 +37,7 @@ Runner = Callable[[Tensor], Tensor]
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
     output: str | None = option(None, "Ends in .onnx, .pt2 or .safetensors.", metavar="FILE")
+    overwrite: bool = option(False, OVERWRITE_HELP)
     arch: str | None = option(None, "The cell, for a checkpoint from another program.")
     operations: str | None = option(
         None, "The network's user-defined operations.", metavar="FILE.py"
@@ -165,7 +164,9 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
     If the exported model's logits differ from the checkpoint's, write nothing and raise a
     UsageError.
     """
-    check_output_path(output, "--output", [str(split_key(checkpoint)[0])], kind=EXPORT)
+    inputs = (split_key(checkpoint)[0], options.arch, options.operations)
+    file = OutputFile(output, "export", overwrite=options.overwrite, inputs=inputs)
+    file.check()
     trained = read_trained_model(
         checkpoint, options.arch, options.operations, options.accept_changed_code
     )
@@ -177,22 +178,17 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
     for note in trained.notes:
         print(printable(note))
     network = trained.stored.build()
-    partial = output.with_name(f".{output.stem}.{os.getpid()}{output.suffix}")
-    with reporting_write_errors(output), warnings.catch_warnings(action="ignore"):
-        try:
-            exported = _write(network, export_metadata(trained), partial)
-            difference = largest_difference(network, exported)
-            if not difference <= TOLERANCE:  # Also true for NaN.
-                message = (
-                    f"The export's logits differ from those of {checkpoint} by {difference:.2g}, "
-                    "so it was not kept. Check that the weights are finite, or try another format."
-                )
-                if network.is_stochastic:
-                    message += " ONNX cannot repeat an operation that is random in evaluation."
-                raise UsageError(message)
-            partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
+    with file.staged() as partial, warnings.catch_warnings(action="ignore"):
+        exported = _write(network, export_metadata(trained), partial)
+        difference = largest_difference(network, exported)
+        if not difference <= TOLERANCE:  # Also true for NaN.
+            message = (
+                f"The export's logits differ from those of {checkpoint} by {difference:.2g}, "
+                "so it was not kept. Check that the weights are finite, or try another format."
+            )
+            if network.is_stochastic:
+                message += " ONNX cannot repeat an operation that is random in evaluation."
+            raise UsageError(message)
     print(
         printable(f"Wrote {output}. At batch sizes 1 and 3 its logits match to {difference:.1g}.")
     )

@@ -11,6 +11,8 @@ from typing import BinaryIO
 
 from hvdarts.utils.errors import UsageError
 
+OVERWRITE_HELP = "Replace an output file that hvdarts did not write, or that has changed since."
+
 
 def sync_folder(folder: Path) -> None:
     """Call fsync on a folder, so that renames in it survive a crash. Errors are ignored."""
