@@ -18,6 +18,10 @@ LATENCY_CONDITIONS = "for one image in fp32, in onnxruntime on one CPU core"
 ROUNDS, MIN_RUNS_PER_ROUND = 5, 3
 
 
+class UnrepeatableTiming(ModelError):
+    """Raised when repeated timings of one network disagree."""
+
+
 def _time_model(model: Any, seconds: float) -> float:
     """Run an ONNX model repeatedly for about `seconds`, and return its latency in milliseconds."""
     session, rng = onnx_session(model.SerializeToString(), threads=1), np.random.default_rng(0)

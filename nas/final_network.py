@@ -9,11 +9,11 @@ from typing import Any
 from hvdarts.config.options import TrainOptions
 from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.models.budget import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.models.cost import parse_budget
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.budget import Budget
-from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.utils.options import flag_name
 
 # A default may depend on earlier ones.

@@ -30,6 +30,11 @@ def rotated_path(folder: Path, age: int) -> Path:
     return folder / (f"checkpoint.{age}.pth.tar" if age else LATEST)
 
 
+def best_or_latest(folder: Path) -> Path:
+    """Return the path of a run's best checkpoint, or of its latest if it has no best one yet."""
+    return folder / (BEST if (folder / BEST).exists() else LATEST)
+
+
 def _rotated_ages(folder: Path) -> list[int]:
     """Return the numbers N of the files checkpoint.N.pth.tar in `folder`, in ascending order.
 

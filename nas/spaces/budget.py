@@ -11,15 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdarts.models.budget import LATENCY, budget_record
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.nas.spaces.costs import (
-    LATENCY,
-    CostTable,
-    edge_class,
-    measure_candidates,
-    measure_network,
-)
+from hvdarts.nas.spaces.costs import CostTable, edge_class, measure_candidates, measure_network
 from hvdarts.nas.spaces.rules import (
     DeriveRule,
     candidate_mask,
@@ -57,6 +52,10 @@ class Budget:
     def measurements(self) -> dict[str, Any]:
         """Return the sizes and latencies measured so far, as a dict to store in a checkpoint."""
         return {"tables": self.tables, "fixed": self.fixed, "timed": dict(self.timed)}
+
+    def record(self) -> dict[str, Any]:
+        """Return the limits and the final network's sizes, as a dict to store in genotype.json."""
+        return budget_record(self.limits, self.network)
 
     def cost(self, measure: str, cells: Cells) -> float:
         """Build the network for `cells`, and return its parameter count, mult-adds or latency.
@@ -103,7 +102,8 @@ class Budget:
     @property
     def network_summary(self) -> str:
         """Describe, for messages, the size of the network to be built from the searched cell."""
-        return f"{self.network.summary}, {self.network.image_size} px"
+        network = self.network
+        return f"{network.summary}, {network.image_size} px, {network.classes:,} classes"
 
     def _costs(self, space: SearchSpace) -> Tensor:
         """Return each candidate operation's parameter count, mult-adds or latency.

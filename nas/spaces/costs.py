@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from hvdarts.models.budget import LATENCY, MULT_ADDS, PARAMETERS  # noqa: F401
 from hvdarts.models.build import build_network
 from hvdarts.models.cost import measure_cost
 from hvdarts.models.genotype.wiring import Cells
@@ -18,7 +19,6 @@ from hvdarts.models.skeleton import CellSlot, Skeleton, SkeletonShape, halve_sid
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.spaces.space import SearchSpace
 
-PARAMETERS, MULT_ADDS, LATENCY = "max_params", "max_mult_adds", "max_latency"
 # Each candidate's cost on one edge, summed over the network's cells, for three classes of edge:
 # in normal cells, in reduction cells at stride 1, and in reduction cells at stride 2.
 CostTable = dict[str, list[float]]
