@@ -4,13 +4,17 @@ A job is one architecture search with one seed, followed by the trainings of the
 """
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hvdarts.config.request import Overrides
 from hvdarts.tools.study.rows import MAX_SEEDS, StudyRow
+from hvdarts.utils.files import reporting_write_errors, write_result
 from hvdarts.utils.options import flag_name
+
+FAILURE_FILE = ".failure"  # In a run folder: why the study's last launch of the run failed.
 
 
 def _as_argument(name: str, value: object) -> str:
@@ -49,6 +53,21 @@ class StudyRun:
             return dict(json.loads((self.folder / "status.json").read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
+
+    def failure(self) -> str | None:
+        """Return why the run's last launch failed, or None if it did not fail."""
+        # A run that is refused or killed at its start writes no status.json.
+        with suppress(OSError):
+            return (self.folder / FAILURE_FILE).read_text("utf-8", "replace")
+        status = self.status()
+        return str(status.get("reason")) if status.get("state") == "failed" else None
+
+    def record_failure(self, reason: str) -> None:
+        write_result(self.folder / FAILURE_FILE, reason)
+
+    def forget_failure(self) -> None:
+        with reporting_write_errors(self.folder / FAILURE_FILE):
+            (self.folder / FAILURE_FILE).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

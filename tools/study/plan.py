@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.tools.study.errors import StudyErrors
@@ -9,6 +10,14 @@ from hvdarts.tools.study.jobs import StudyJob, StudyRun, plan_jobs
 from hvdarts.tools.study.preflight import CheckedRow, CheckedRun, Preflight
 from hvdarts.tools.study.record import make_record, require_unchanged
 from hvdarts.tools.study.rows import read_rows
+
+
+@dataclass(frozen=True)
+class RunState:
+    """How far one search or training of a study has got."""
+
+    kind: Literal["done", "failed", "unfinished"]
+    reason: str = ""  # Why it failed, as one or more sentences.
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,22 @@ class StudyPlan:
         is_complete = is_sampled or status.get("epoch", 0) >= self.checked_run(job, run).epochs
         unscored = self.is_tested(job, run) and read_final_score(run.folder) is None
         return status.get("state") == "finished" and is_complete and not unscored
+
+    def state(self, job: StudyJob, run: StudyRun) -> RunState:
+        """Return whether `run` is done, has failed or is unfinished, as its folder records.
+
+        A training whose search has failed counts as failed too.
+        """
+        if self.is_done(job, run):
+            return RunState("done")
+        failure = run.failure()
+        if failure:
+            return RunState("failed", failure)
+        if job.search and run is not job.search and job.search in self.remaining_runs(job):
+            search_failure = job.search.failure()
+            if search_failure:
+                return RunState("failed", f"Its search failed: {search_failure}")
+        return RunState("unfinished")
 
     def remaining_runs(self, job: StudyJob) -> list[StudyRun]:
         """Return the unfinished runs of `job`, which consists of a search and its trainings.

@@ -140,6 +140,7 @@ class JobRunner:
             done = min(run.status().get("epoch", 0), epochs)
             self.log.progress(title, done, epochs, f"{done} of {epochs} epochs done")
 
+        run.forget_failure()
         path = run.folder / OUTPUT_FILE
         with reporting_write_errors(path), path.open("ab") as output:
             command = build_command(run, self.launcher)
@@ -162,6 +163,8 @@ class JobRunner:
         # stop the next run too.
         if self.stop.reason() or stop_reason not in (None, STOP_FILE_REASON):
             raise StudyStopped(self.stop.reason() or stop_reason or "a signal")
+        if outcome.exit_code != STOPPED:
+            run.record_failure(_describe_failure(outcome))
         self.failures.append(f"{title}: {_describe_failure(outcome)} See {path}.")
         self.log.warn(f"{title} failed: {_describe_failure(outcome)} Going on with the others.")
         return False
