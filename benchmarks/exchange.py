@@ -18,13 +18,20 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 
-from hvdarts.benchmarks.launching import ROOT, describe_cpu, horovodrun, json_rows, print_table
+from hvdarts.benchmarks.launching import (
+    ROOT,
+    describe_cpu,
+    horovodrun,
+    json_rows,
+    print_table,
+    results_file,
+)
 from hvdarts.benchmarks.link import measure_link
 from hvdarts.loaders.files.decode import decode
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.detection import SAMPLE_DATA, DataPaths
 from hvdarts.runtime.exits import parse_flags, run_command
-from hvdarts.utils.files import write_result
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import OptionParser, option
 
 Table = dict[str, dict[str, Any]]
@@ -58,6 +65,7 @@ class ExchangeBenchmarkOptions:
     only: tuple[str, ...] = option(PARTS, "The parts to run.", choices=PARTS, metavar="PART")
     seed: int = option(0, "The seed of every run.", min=0)
     json: str | None = option(None, "Write the results here.", metavar="FILE")
+    overwrite: bool = option(False, OVERWRITE_HELP)
 
 
 def write_subset(data: str | None, folder: Path, counts: tuple[int, int]) -> Path:
@@ -186,14 +194,15 @@ def main() -> None:
             OptionParser(ExchangeBenchmarkOptions, "benchmarks/exchange.py", __doc__), None
         )
     )
+    output = results_file(settings.json, settings.overwrite)
     results: dict[str, Any] = {"hardware": describe_cpu()}
     with tempfile.TemporaryDirectory() as scratch:
         bench = ExchangeBenchmark(settings, Path(scratch))
         for part in settings.only:
             results[part] = getattr(bench, part)()
             print_table(part, results[part])
-            if settings.json:
-                write_result(Path(settings.json), json.dumps(results, indent=2) + "\n")
+            if output:
+                output.write(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

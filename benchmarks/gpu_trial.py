@@ -19,6 +19,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,10 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from hvdarts.benchmarks.launching import on_ranks, python
+from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.files import require_writable, write_result
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import OptionParser, option
 
 MAX_SECONDS = 470
@@ -40,6 +42,7 @@ StageReport = dict[str, Any]
 @dataclass(frozen=True, kw_only=True)
 class GpuTrialOptions:
     cpu: bool = option(False, "Run the stages on the CPU, at small sizes, to test this script.")
+    overwrite: bool = option(False, OVERWRITE_HELP)
 
 
 class StageFailed(Exception):
@@ -165,6 +168,14 @@ def count_gpus() -> int:
     raise UsageError("torch finds no usable GPU. Run hvdarts check for details, or pass --cpu.")
 
 
+def start_log(out: Path, stage: str) -> Path:
+    """Create an empty log for a stage beside `out`, numbering its name if that name is taken."""
+    names = (f"{out.stem}.{stage}{f'.{number}' if number else ''}.log" for number in count())
+    log = next(path for path in map(out.with_name, names) if not os.path.lexists(path))
+    log.touch(exist_ok=False)
+    return log
+
+
 def main() -> int:
     deadline = time.monotonic()
     flags = parse_flags(
@@ -173,11 +184,12 @@ def main() -> int:
     paths = flags.pop("words")
     if len(paths) != 1:
         raise UsageError("Name the file for the results: scripts/gpu_trial.sh OUT.json")
-    out = Path(paths[0]).absolute()
-    require_writable(out, "OUT.json")
-    gpus = 0 if GpuTrialOptions(**flags).cpu else count_gpus()
+    out, options = Path(paths[0]).absolute(), GpuTrialOptions(**flags)
+    results = OutputFile(out, "benchmark", "OUT.json", options.overwrite)
+    results.check()
+    gpus = 0 if options.cpu else count_gpus()
     stages: list[StageReport] = []
-    write_result(out, json.dumps({"gpus": gpus, "stages": stages}))
+    results.write(json.dumps({"gpus": gpus, "stages": stages}))
     with tempfile.TemporaryDirectory() as scratch:
         trial = GpuTrialStages(gpus, Path(scratch))
         os.environ.setdefault("TRITON_CACHE_DIR", f"{scratch}/kernels")  # The stages share it.
@@ -189,8 +201,7 @@ def main() -> int:
             ("tests", 0.24, trial.tests),
             ("jpegs-to-weights", 0.22, partial(trial.benchmark, "end_to_end")),
         ):
-            log, started = out.with_name(f"{out.stem}.{name}.log"), time.monotonic()
-            log.write_text("")
+            log, started = start_log(out, name), time.monotonic()
             deadline += share * MAX_SECONDS
             try:
                 report = {"ok": True} | stage(partial(run_until, deadline, log))
@@ -198,7 +209,7 @@ def main() -> int:
                 report = {"ok": False, "error": str(error)}
             seconds = round(time.monotonic() - started, 1)
             stages.append({"name": name, **report, "seconds": seconds, "log": log.name})
-            write_result(out, json.dumps({"gpus": gpus, "stages": stages}, indent=2) + "\n")
+            results.write(json.dumps({"gpus": gpus, "stages": stages}, indent=2) + "\n")
             verdict = report.get("error") or report.get("skipped") or "ok"
             print(f"{name}: {verdict} ({seconds:g} s; see {log})", flush=True)
     return int(any(stage["ok"] is False for stage in stages))

@@ -23,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 from tabulate import tabulate
 
+from hvdarts.benchmarks.launching import results_file
 from hvdarts.benchmarks.machine_code import CompiledLaunch
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.kernels.compiling import compile_all, set_compile_target
@@ -33,7 +34,7 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.training.fusing.tuning import PROGRAM_COUNTS
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.files import require_writable, write_result
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.machine import usable_cores
 from hvdarts.utils.options import OptionParser, option
 
@@ -43,6 +44,7 @@ CAPABILITY, BATCH = 90, 128
 @dataclass(frozen=True, kw_only=True)
 class KernelCostOptions:
     json: str | None = option(None, "Write the results here.", metavar="FILE")
+    overwrite: bool = option(False, OVERWRITE_HELP)
 
 
 def network_specs(cells: list[str]) -> dict[str, NetworkSpec]:
@@ -141,16 +143,15 @@ def main(argv: list[str] | None = None) -> None:
     )
     specs = network_specs(flags.pop("words"))
     settings, results = KernelCostOptions(**flags), {}
-    if settings.json:
-        require_writable(Path(settings.json), "--json")
+    output = results_file(settings.json, settings.overwrite)
     set_compile_target(CAPABILITY)
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("TRITON_CACHE_DIR", cache)
         for cell, spec in specs.items():
             results[cell] = measure(spec)
             print(format_table(cell, results[cell]), end="\n\n", flush=True)
-    if settings.json:
-        write_result(Path(settings.json), json.dumps(results, indent=2) + "\n")
+    if output:
+        output.write(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

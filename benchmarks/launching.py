@@ -12,12 +12,22 @@ from typing import Any
 
 from tabulate import tabulate
 
+from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.machine import usable_cores
 
 ROOT = Path(__file__).resolve().parents[1]
 HAS_HOROVOD = importlib.util.find_spec("horovod") is not None
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+def results_file(name: str | None, overwrite: bool) -> OutputFile | None:
+    """Return the file that --json names, if any. Raise a UsageError if it must not be written."""
+    if not name:
+        return None
+    output = OutputFile(Path(name), "benchmark", "--json", overwrite)
+    output.check()
+    return output
 
 
 def python(*arguments: object) -> list[str]:

@@ -24,7 +24,14 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Counting GPUs must not prev
 import torch
 
 from hvdarts.benchmarks import loading, search, steps
-from hvdarts.benchmarks.launching import HAS_HOROVOD, describe_cpu, horovodrun, json_rows, torchrun
+from hvdarts.benchmarks.launching import (
+    HAS_HOROVOD,
+    describe_cpu,
+    horovodrun,
+    json_rows,
+    results_file,
+    torchrun,
+)
 from hvdarts.benchmarks.photos import write_photos
 from hvdarts.benchmarks.timing import (
     Contender,
@@ -36,7 +43,7 @@ from hvdarts.benchmarks.timing import (
 )
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.pack import PackOptions, pack
-from hvdarts.utils.files import write_result
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.machine import usable_cores
 from hvdarts.utils.options import OptionParser, option
 
@@ -90,6 +97,7 @@ RATIOS = {
 class BenchmarkOptions:
     data: str | None = option(None, "Photos to make the JPEGs from. Default: noise.", metavar="DIR")
     json: str | None = option(None, "Write all results here.", metavar="FILE")
+    overwrite: bool = option(False, OVERWRITE_HELP)
     only: tuple[str, ...] = option(PARTS, "The parts to run.", choices=PARTS, metavar="PART")
     rounds: int = option(
         5, "How often each contender is timed; at most 3 for multi-rank parts.", min=1
@@ -277,6 +285,7 @@ def main() -> None:
         **parse_flags(OptionParser(BenchmarkOptions, "benchmarks/run.py", __doc__), None)
     )
     settings = replace(settings, rounds=1) if settings.brief else settings
+    output = results_file(settings.json, settings.overwrite)
     torch.set_num_threads(1)
     samples: Samples = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -293,8 +302,8 @@ def main() -> None:
             print(part, flush=True)
             samples |= getattr(bench, part)()
     results = summarise(samples) | environment
-    if settings.json:
-        write_result(Path(settings.json), json.dumps(results, indent=2) + "\n")
+    if output:
+        output.write(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

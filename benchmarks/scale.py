@@ -19,10 +19,17 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import psutil
 from PIL import Image
 
-from hvdarts.benchmarks.launching import ONE_THREAD, ROOT, describe_cpu, print_table, python
+from hvdarts.benchmarks.launching import (
+    ONE_THREAD,
+    ROOT,
+    describe_cpu,
+    print_table,
+    python,
+    results_file,
+)
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.files import write_result
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import OptionParser, option
 
 CLASSES = 1000
@@ -38,6 +45,7 @@ SMALL_RUN_FLAGS = [
 class ScaleOptions:
     files: int = option(1_280_000, "Training files in the largest set.", min=20 * CLASSES)
     json: str | None = option(None, "Write the results here.", metavar="FILE")
+    overwrite: bool = option(False, OVERWRITE_HELP)
 
 
 def write_files(folder: Path, count: int) -> Path:
@@ -118,6 +126,7 @@ def main() -> None:
     settings = ScaleOptions(
         **parse_flags(OptionParser(ScaleOptions, "benchmarks/scale.py", __doc__), None)
     )
+    output = results_file(settings.json, settings.overwrite)
     with tempfile.TemporaryDirectory() as name:
         scratch, counts = Path(name), (CLASSES, settings.files // 10, settings.files)
         trained = {f"{count:,}": training(scratch, count) for count in counts}
@@ -125,9 +134,9 @@ def main() -> None:
         checkpoint = scratch / f"data{CLASSES}-run" / "checkpoint.pth.tar"
         predicted = {f"{n:,}": prediction(scratch, n, checkpoint) for n in (10_000, 100_000)}
         print_table("Files to predict", predicted)
-    if settings.json:
+    if output:
         results = {"hardware": describe_cpu(), "training": trained, "prediction": predicted}
-        write_result(Path(settings.json), json.dumps(results, indent=2) + "\n")
+        output.write(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":
