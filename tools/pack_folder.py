@@ -12,14 +12,11 @@ from hvdarts.loaders.files.archives import file_sha256
 from hvdarts.loaders.sets.layouts.pack import DESCRIPTION_FILE, index_file, read_pack_description
 from hvdarts.tools.pack_shards import Shard, ShardHashes
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.files import try_lock, write_atomically
+from hvdarts.utils.files import remove_partial_files, try_lock, write_atomically
 
 JOURNAL = ".pack.journal"  # The hashes of shards that are written but not yet in pack.json.
 # Keys of pack.json that are not compared, since packs of earlier releases may lack them.
 _MAY_DIFFER = ("val_origin", "content", "rule", "shrunk_before", "source")
-_PARTIAL = re.compile(
-    r"\.(pack\.json|(train|val|test)(-\d+\.tar|\.index\.safetensors))\.\d+\.partial"
-)
 _JOURNAL_LINE = re.compile(r"^(\S+) ([0-9a-f]{64}) ([0-9a-f]{64})$", re.MULTILINE)
 
 
@@ -80,8 +77,7 @@ class PackFolder:
             if try_lock(lock) is False:
                 raise UsageError(f"Another hvdarts pack is writing {self.path}. Wait for it.")
             self._read_existing()  # Another process may have written a pack meanwhile.
-            for name in filter(_PARTIAL.fullmatch, os.listdir(self.path)):
-                (self.path / name).unlink()
+            remove_partial_files(self.path)
             yield
 
     def start(self) -> None:

@@ -30,7 +30,7 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
 
     The data is flushed to disk before the rename, so a crash never leaves `path` half written.
     """
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".hvdarts.{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
             yield file
@@ -54,9 +54,8 @@ def remove_partial_files(folder: Path) -> None:
 
     The caller must ensure, with a lock, that no other process is still writing there.
     """
-    for partial in folder.glob(".*.partial"):
-        if partial.suffixes[-2:-1] and partial.suffixes[-2][1:].isdigit():  # The writer's pid.
-            partial.unlink(missing_ok=True)
+    for partial in folder.glob(".hvdarts.*.partial"):
+        partial.unlink(missing_ok=True)
 
 
 def try_lock(file: BinaryIO) -> bool | None:

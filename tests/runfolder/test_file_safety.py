@@ -57,7 +57,7 @@ def test_a_folder_with_the_users_own_files_is_refused_untouched(photos, name, ca
 
 def test_job_script_shell_output_and_checkpoint_copies_survive_a_run(photos):
     Path("job").mkdir()
-    user_files = {"job.sh": b"#!/bin/sh", ".notes.partial": b"x", "slurm-1.out": b""}
+    user_files = {"job.sh": b"#!/bin/sh", ".video.2.partial": b"x", "slurm-1.out": b""}
     for name, content in user_files.items():
         Path("job", name).write_bytes(content)
     with open("job/log.txt", "a") as shell_output:

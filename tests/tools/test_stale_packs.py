@@ -131,7 +131,7 @@ def test_training_refuses_a_pack_whose_update_was_interrupted(data, monkeypatch,
 def test_pack_never_overwrites_a_users_files_or_its_input(data, monkeypatch, capsys):
     interrupted_pack(monkeypatch, data, "pack", *FLAGS)
     user_files = ["mine.tar", "train-00099.tar", ".download.partial", "val-00000.tar"]
-    for name in [*user_files, ".train-00001.tar.77.partial"]:
+    for name in [*user_files, ".hvdarts.train-00001.tar.77.partial"]:
         Path("pack", name).write_text("mine")
     assert "val-00000.tar is not from hvdarts" in error_message_of(
         capsys, pack.main, data, "pack", *FLAGS
