@@ -17,6 +17,7 @@ from hvdarts.utils.files import remove_partial_files, try_lock, write_atomically
 JOURNAL = ".pack.journal"  # The hashes of shards that are written but not yet in pack.json.
 # Keys of pack.json that are not compared, since packs of earlier releases may lack them.
 _MAY_DIFFER = ("val_origin", "content", "rule", "shrunk_before", "source")
+_BEGUN = ShardHashes("0" * 64, "0" * 64)  # The record of a shard whose writing has begun.
 _JOURNAL_LINE = re.compile(r"^(\S+) ([0-9a-f]{64}) ([0-9a-f]{64})$", re.MULTILINE)
 
 
@@ -24,10 +25,17 @@ class PackFolder:
     """The output folder of `hvdarts pack`, with the hashes of the tar files already in it.
 
     The constructor writes nothing. It raises a UsageError unless the folder is empty, or was
-    written by `hvdarts pack` from the same data and settings.
+    written by `hvdarts pack` from the same data and settings. A file that has a tar file's name,
+    but that the pack has no record of, is replaced only with `overwrite`.
     """
 
-    def __init__(self, path: Path, description: dict[str, Any], shards: Sequence[Shard]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        description: dict[str, Any],
+        shards: Sequence[Shard],
+        overwrite: bool = False,
+    ) -> None:
         self.path, self.description = path, description
         earlier = self._read_existing()
         checksums = earlier.get("sha256", {})
@@ -41,9 +49,10 @@ class PackFolder:
         listed = {name for sizes in earlier.get("shards", {}).values() for name in sizes}
         for shard in shards:
             is_recorded = shard.path.name in listed or shard.path.name in self.records
-            if os.path.lexists(shard.path) and not is_recorded and not shard.has_shard_header():
+            if os.path.lexists(shard.path) and not is_recorded and not overwrite:
                 raise UsageError(
-                    f"{shard.path} is not from hvdarts pack, which needs that name. Move it away."
+                    f"hvdarts pack has no record of writing {shard.path}, and needs that name. "
+                    "Move the file away, or pass --overwrite to replace it."
                 )
 
     def _read_existing(self) -> dict[str, Any]:
@@ -92,11 +101,17 @@ class PackFolder:
         The hashes are also appended to a journal file, so that an interrupted `hvdarts pack` can
         skip the finished tar files when it is run again.
         """
+        self._add_to_journal(shard, _BEGUN)  # So that a crash leaves no tar file without a record.
         record = shard.write()
+        self._add_to_journal(shard, record)
+        return record
+
+    def _add_to_journal(self, shard: Shard, record: ShardHashes) -> None:
         # If a crash cuts this line short, the shard is simply packed again.
         with (self.path / JOURNAL).open("a") as journal:
             journal.write(f"\n{shard.path.name} {record.source} {record.sha256}\n")
-        return record
+            journal.flush()
+            os.fsync(journal.fileno())
 
     def finish(self, splits: dict[str, list[Shard]]) -> int:
         """Mark the folder as complete, by listing its tar files and checksums in pack.json.
