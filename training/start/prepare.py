@@ -17,6 +17,7 @@ from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.rotation import RecoveredCheckpoint
 from hvdarts.runtime.checks import check_operations, check_ranks
 from hvdarts.runtime.exits import SharedError
+from hvdarts.runtime.expected_inputs import require_expected_inputs
 from hvdarts.runtime.machine import Machine, configure_machine
 from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.shared_data import open_shared_dataset
@@ -122,6 +123,11 @@ def prepare_launch(
         lambda: resolve_run(request, setup, dataset, folder.path, recovered, ranks, machine.device),
     )
     experiment = start.experiment
+    with synchronised_errors(world):
+        # A resumed run has already been compared with its checkpoint.
+        if world.is_main and start.checkpoint is None:
+            edges = getattr(experiment.options, "edges", ())
+            require_expected_inputs(experiment.provenance, request.operations, edges)
     on_gpu = machine.device.type == "cuda"
     wants_self_test = on_gpu if stated.self_test is None else stated.self_test
     if wants_self_test:
