@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.exchange import slurm
-from hvdarts.exchange.launcher import launched_tasks
+from hvdarts.exchange.launcher import launched_tasks, single_process_advice
 from hvdarts.exchange.world import PendingCollective, World
 from hvdarts.utils.errors import RankLost, UsageError
 
@@ -25,7 +25,7 @@ except Exception as error:
     raise UsageError(
         f"{launched_tasks()[0]} started this process, but Horovod cannot be loaded ({error}). "
         "Build it for this torch with: python scripts/install_horovod.py (or start the job "
-        "with torchrun, which needs no Horovod)."
+        f"with torchrun, which needs no Horovod).{single_process_advice()}"
     ) from None
 
 T = TypeVar("T")
@@ -111,7 +111,8 @@ class HorovodWorld(World):
             raise UsageError(
                 f"{launcher} started {tasks} tasks, but Horovod sees {self.size}, so each would "
                 "train separately. Start the job with horovodrun or scripts/slurm.sbatch; for "
-                "mpirun or PMIx, rebuild with: python scripts/install_horovod.py --mpi"
+                "mpirun or PMIx, first run python scripts/install_horovod.py --mpi."
+                + single_process_advice()
             )
         self.has_nccl = bool(hvd.nccl_built())
         self.backend = f"{describe_build()}, using {'MPI' if hvd.mpi_enabled() else 'Gloo'}"

@@ -1,6 +1,6 @@
 """Detects which launcher (horovodrun, torchrun, srun or mpirun) started this process.
 
-It reads only environment variables, and does not import torch.
+It does not import torch.
 """
 
 import os
@@ -29,12 +29,44 @@ def _env_int(name: str) -> int:
     return int(value) if value.isdecimal() else 0
 
 
+def _is_in_slurm_shell() -> bool:
+    """Return whether this process was started by hand, in a shell from `srun --pty`.
+
+    After `srun -n 4 --pty bash`, Slurm's variables count four tasks, but only task 0 has a
+    terminal. The shells of the other tasks have exited.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or _env_int("SLURM_PROCID"):
+        return False
+    task = _env_int("SLURM_TASK_PID")
+    # The tasks of a further srun inherit SLURM_PTY_PORT, but only a task with a terminal leads a
+    # session. An interactive shell, unlike a script, gives each command its own process group.
+    try:
+        return not task or (os.getsid(task) == task and os.getpgrp() != task)
+    except OSError:
+        return False
+
+
+def _possible_launchers() -> list[tuple[str, str, str]]:
+    """Return the entries of `_LAUNCHERS` whose variables can describe this process."""
+    ignored = "srun" if _is_in_slurm_shell() else None
+    return [launcher for launcher in _LAUNCHERS if launcher[0] != ignored]
+
+
 def launched_tasks() -> tuple[str, int]:
     """Return the name of the launcher that started this program, and its number of processes.
 
     If the variables of several launchers are set, the launcher with the most processes is chosen.
     """
-    return max(((name, _env_int(size)) for name, size, _ in _LAUNCHERS), key=lambda pair: pair[1])
+    counts = ((name, _env_int(size)) for name, size, _ in _possible_launchers())
+    return max(counts, key=lambda pair: pair[1])
+
+
+def single_process_advice() -> str:
+    """Return advice for a process that runs alone, but has inherited a launcher's variables."""
+    variables = [size for _, size, _ in _possible_launchers() if _env_int(size) > 1]
+    if not variables:
+        return ""
+    return f" If this process is meant to run alone, first run: unset {' '.join(variables)}"
 
 
 def is_under_torchrun() -> bool:
@@ -56,7 +88,8 @@ def launched_rank() -> int:
         return _env_int("RANK")
     # The result decides who prints an early error. Ranks that a job system starts with only RANK
     # and WORLD_SIZE have separate logs, so each of them counts as rank 0 and prints it.
-    return next((_env_int(rank) for _, size, rank in _LAUNCHERS if size in os.environ), 0)
+    ranks = (_env_int(rank) for _, size, rank in _possible_launchers() if size in os.environ)
+    return next(ranks, 0)
 
 
 def adopt_torch_variables() -> bool:
@@ -68,7 +101,8 @@ def adopt_torch_variables() -> bool:
     env = os.environ
     if is_under_torchrun() or "HOROVOD_SIZE" in env:
         return is_under_torchrun()
-    tasks, rank = max((_env_int(size), _env_int(rank)) for _, size, rank in _LAUNCHERS[:-1])
+    launchers = [launcher for launcher in _possible_launchers() if launcher[0] != "torchrun"]
+    tasks, rank = max((_env_int(size), _env_int(rank)) for _, size, rank in launchers)
     if tasks > 1 and _env_int("WORLD_SIZE") <= tasks:  # Each task of srun or mpirun is a rank.
         if "HVDARTS_RENDEZVOUS" in env or not all(map(env.get, _MASTER_VARIABLES)):
             return False

@@ -20,6 +20,7 @@ root=${HVDARTS_ROOT:-$SLURM_SUBMIT_DIR}
 [[ -f $root/cli.py ]] ||
     { echo "error: $root is not an hvdarts checkout. Submit from one, or set HVDARTS_ROOT." >&2; exit 2; }
 PATH=${HVDARTS_VENV:-$root/.venv}/bin:$PATH
+unset SLURM_STEP_NUM_TASKS # Inherited if sbatch was run in a shell that srun started.
 
 python "$root/cli.py" study "$1" --save "$2" --job "$SLURM_ARRAY_TASK_ID" "${@:3}" &
 study=$!

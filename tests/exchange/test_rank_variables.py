@@ -1,6 +1,7 @@
 """Tests of ranks that connect through RANK, WORLD_SIZE and MASTER_ADDR, without torchrun."""
 
 import os
+import subprocess
 import sys
 import threading
 from contextlib import ExitStack
@@ -56,6 +57,32 @@ def test_environment_decides_whether_ranks_connect_at_master_addr(env, given, ra
 def test_incomplete_rank_variables_are_refused_instead_of_training_alone(env, capsys, given, fault):
     env.update(given)
     assert fault in error_message_of(capsys, train.main, *TINY)
+
+
+@pytest.mark.parametrize(
+    ("has_terminal", "shell", "tasks"),
+    [
+        (True, "set -m; {}; true", 0),  # srun --pty bash: an interactive shell has job control.
+        (True, "{}; true", 4),  # srun --pty script.sh
+        (True, "exec {}", 4),  # srun --pty python
+        (False, "set -m; {}; true", 4),  # A further srun, which inherits SLURM_PTY_PORT.
+    ],
+)
+def test_only_a_command_typed_into_a_slurm_shell_runs_alone(has_terminal, shell, tasks):
+    Path("count.py").write_text(
+        "from hvdarts.exchange.launcher import launched_tasks\nprint(launched_tasks()[1])"
+    )
+    script = "export SLURM_TASK_PID=$$; " + shell.format(f"{sys.executable} count.py")
+    env = os.environ | SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
+    output = subprocess.check_output(
+        ["bash", "-c", script], env=env, start_new_session=has_terminal
+    )
+    assert int(output) == tasks
+
+
+def test_advice_names_every_inherited_variable_that_counts_tasks(env):
+    env.update(SRUN, PMI_SIZE="4")
+    assert launcher.single_process_advice().endswith("unset PMI_SIZE SLURM_STEP_NUM_TASKS")
 
 
 def test_local_rank_flag_is_moved_into_the_environment(env):

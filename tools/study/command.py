@@ -24,7 +24,7 @@ Exit code: 0 finished; 75 stopped and saved, so run it again; 2 bad input; 1 a r
 
 from pathlib import Path
 
-from hvdarts.exchange.launcher import is_under_launcher
+from hvdarts.exchange.launcher import is_under_launcher, single_process_advice
 from hvdarts.runtime.exits import SharedError, parse_flags, run_command
 from hvdarts.tools.study.options import StudyOptions
 from hvdarts.utils.options import OptionParser
@@ -39,7 +39,10 @@ def main(argv: list[str] | None = None) -> int:
         if len(files) != 1:
             raise SharedError("Give one study file: hvdarts study study.toml --save runs/study")
         if is_under_launcher():
-            raise SharedError("Start hvdarts study alone, and give the launcher to its --launcher.")
+            raise SharedError(
+                "Start hvdarts study alone, and give the launcher to its --launcher."
+                + single_process_advice()
+            )
         # Imported here because torch takes seconds to load, and --help should not.
         from hvdarts.tools.study.run import run_study
 
