@@ -50,6 +50,8 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
     from hvdarts.runtime.rank_errors import run_on_rank_0
 
     world = join_world(*watchdog.limits)
+    for output in output_files(options, images).values():
+        run_on_rank_0(world, output.check)
     trained = run_on_rank_0(world, lambda: read_for_inference(options))
     if not (images or options.data or options.val_dir):
         # A run on the embedded sample is scored on it.
@@ -58,8 +60,6 @@ def infer(options: InferOptions, images: list[str], watchdog: Watchdog) -> int:
         options = replace(options, data=None if on_sample else os.environ.get("HVDARTS_DATA"))
         if not (on_sample or options.data):
             raise SharedError("Give --data to score the checkpoint, or images to label.")
-    for output in output_files(options, images).values():
-        run_on_rank_0(world, output.check)
     log = Log(world.is_main, world.launched, has_file=False)
     session = InferenceContext(
         options, trained, world, configure_machine(options, world), watchdog, log
