@@ -23,6 +23,14 @@ def _with_timestamps(text: str) -> str:
     return "".join(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n" for line in text.split("\n"))
 
 
+def has_epoch_lines(path: Path) -> bool:
+    """Return whether `path` is a file with epoch summaries, which `Log.attach` may remove."""
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return any(map(_EPOCH_LINE.match, file))
+
+
 class Log:
     """Prints messages and a progress bar on rank 0, and copies the messages to a log file.
 

@@ -47,12 +47,34 @@ def before_micro_batch(monkeypatch, number, action):
     monkeypatch.setattr(TrainingData, "feed", watch)
 
 
-@pytest.mark.parametrize("name", ["config.toml", "metrics.jsonl", "train_acc.txt"])
-def test_a_folder_with_the_users_own_files_is_refused_untouched(photos, name, capsys):
+@pytest.mark.parametrize("other_files", [{}, {".lock": b""}])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *((name, b"mine") for name in ("config.toml", "metrics.jsonl", "train_acc.txt")),
+        ("status.json", b'{"version": 1, "state": "finished"}'),
+        ("log.txt", b"2026-01-05 10:00:00 Epoch 1/9 done: all that is left of an earlier run"),
+    ],
+)
+def test_a_folder_with_the_users_own_files_is_refused_untouched(
+    photos, name, content, other_files, capsys
+):
     Path("job").mkdir()
-    Path("job", name).write_text("mine")
+    files = {name: content} | other_files
+    for file in files:
+        Path("job", file).write_bytes(files[file])
     assert name in error_message_of(capsys, train.main, *QUICK, "--data", photos, "--save", "job")
-    assert folder_contents("job") == {name: b"mine"}
+    assert folder_contents("job") == files
+
+
+def test_a_copied_checkpoint_does_not_make_the_users_files_a_runs(trained, photos, capsys):
+    Path("job").mkdir()
+    shutil.copy(trained, "job")
+    Path("job/config.toml").write_text("# mine")
+    before = folder_contents("job")
+    flags = ["--resume", "--data", photos, "--save", "job"]
+    assert "your config.toml" in error_message_of(capsys, train.main, *flags)
+    assert folder_contents("job") == before
 
 
 def test_job_script_shell_output_and_checkpoint_copies_survive_a_run(photos):
@@ -71,10 +93,12 @@ def test_job_script_shell_output_and_checkpoint_copies_survive_a_run(photos):
 
 def test_output_flag_never_replaces_an_input_or_a_run_file(trained, photos, capsys):
     shutil.copytree(trained.parent, "run")
-    flags = ["--checkpoint", "run/checkpoint.pth.tar", "--no-cuda"]
+    flags = ["--checkpoint", "run/checkpoint.pth.tar", "--no-cuda", "--overwrite"]
+    Path("run/.lock").unlink()  # As after cp run/* elsewhere.
     before = folder_contents("run")
     for more in (
         ["--data", photos, "--output", "run/status.json"],
+        ["--data", photos, "--output", "run/test.json"],  # The run would delete it.
         [photos / "val/ant", "--output", "run/metrics.jsonl"],
     ):
         assert "belongs to a run" in error_message_of(capsys, infer.main, *flags, *more)

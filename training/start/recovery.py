@@ -64,13 +64,12 @@ def find_resume_checkpoint(
             f"{recovered.path} was written by another program and would be overwritten. To "
             f"continue it, pass --resume-dir {folder.path} and another --save."
         )
-    if recovered.path is None:
-        require_no_user_files(folder.path)
-        if (folder.path / GENOTYPE_FILE).exists() and not may_hold_cell:
-            raise UsageError(
-                f"{folder.path} holds a cell. To train it, give that folder to --arch of "
-                "train.py; in any case, choose another --save."
-            )
+    require_no_user_files(folder.path, has_checkpoint=recovered.path is not None)
+    if recovered.path is None and (folder.path / GENOTYPE_FILE).exists() and not may_hold_cell:
+        raise UsageError(
+            f"{folder.path} holds a cell. To train it, give that folder to --arch of "
+            "train.py; in any case, choose another --save."
+        )
     if recovered.path is None and source:
         path = Path(source)
         if path.is_dir():
