@@ -10,4 +10,4 @@ if (($({ nvidia-smi -L 2>/dev/null || true; } | wc -l) < 2)); then
     device=(--no-cuda) # Each rank needs a separate GPU.
 fi
 exec python "$root/scripts/launch.py" horovodrun -np 2 \
-    python "$root/train.py" --recipe demo "${device[@]}" "$@"
+    python -- "$root/train.py" --recipe demo "${device[@]}" "$@"

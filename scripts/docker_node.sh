@@ -56,4 +56,4 @@ exec docker run --rm --name "${NAME:-hvdarts}" --gpus all --ipc host --ulimit me
     --volume "$data:$inside:ro" --volume "$run:/runs/job" --env XDG_CACHE_HOME=/runs/job/.cache \
     "${IMAGE:-hvdarts}" \
     horovodrun -np "${GPUS:-$(nvidia-smi -L | wc -l)}" \
-    python train.py --data "$inside" --save /runs/job "$@"
+    python -- train.py --data "$inside" --save /runs/job "$@"

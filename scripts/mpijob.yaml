@@ -33,6 +33,7 @@ spec:
                 - --hostfile
                 - /etc/mpi/hostfile
                 - /opt/venv/bin/python
+                - "--" # horovodrun reads no flags after this.
                 - /opt/hvdarts/train.py
                 - --data
                 - /data

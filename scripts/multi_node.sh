@@ -15,4 +15,4 @@ IFS=, read -ra entries <<<"$hosts"
 for entry in "${entries[@]}"; do ranks=$((ranks + ${entry##*:})); done
 
 exec "$bin/python" "$root/scripts/launch.py" "$bin/horovodrun" -np "$ranks" -H "$hosts" \
-    ${INTERFACE:+--network-interfaces "$INTERFACE"} "$bin/python" "$root/train.py" "$@"
+    ${INTERFACE:+--network-interfaces "$INTERFACE"} "$bin/python" -- "$root/train.py" "$@"

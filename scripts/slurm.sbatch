@@ -53,7 +53,7 @@ case $launcher in
         # With the static rendezvous, node 0 is the host. c10d would guess that from the host name.
         task=(sh -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' sh "$torchrun" --nnodes "$nodes"
             --nproc-per-node "$ranks" --rdzv-backend static --rdzv-endpoint "$HVDARTS_RENDEZVOUS"
-            --rdzv-conf "timeout=$start_timeout" --no-python "${task[@]}")
+            --rdzv-conf "timeout=$start_timeout" --no-python -- "${task[@]}")
         ;;
     *) echo "error: HVDARTS_LAUNCHER is $launcher. Set it to horovod or torchrun." >&2; exit 2 ;;
 esac

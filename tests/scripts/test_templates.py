@@ -193,7 +193,7 @@ def test_the_slurm_template_gives_each_node_one_torchrun_with_its_tasks_cores():
     assert "--ntasks=3 --ntasks-per-node=1 --cpus-per-task=96 " in output
     assert " sh torchrun --nnodes 3 --nproc-per-node 8 --rdzv-backend static " in output
     assert "x.sif sh -c PET_NODE_RANK=$SLURM_NODEID" in output and "timeout=77 " in output
-    assert "first:20001" in output and "--no-python hvdarts train --save" in output
+    assert "first:20001" in output and "--no-python -- hvdarts train --save" in output
     assert "horovod or torchrun" in run(command, expect=2, env=env | {"HVDARTS_LAUNCHER": "mpi"})
 
 
