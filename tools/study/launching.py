@@ -4,10 +4,11 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -57,10 +58,24 @@ def parse_launcher(text: str | None) -> list[str]:
 
 def build_command(run: StudyRun, launcher: list[str]) -> list[str]:
     """Return the command line that starts `run`, prefixed by `launcher` (such as horovodrun)."""
-    # torchrun starts Python itself.
-    starts_python = launcher and launch.is_torchrun(launcher) and "--no-python" not in launcher
-    python = [] if starts_python else [sys.executable]
-    return [*launcher, *python, str(ROOT / f"{run.command}.py"), *run.arguments]
+    script = [str(ROOT / f"{run.command}.py"), *run.arguments]
+    if not launcher:
+        return [sys.executable, *script]
+    # A launcher reads no flags after "--". Otherwise it may take one of ours for a short form of
+    # its own, as horovodrun does with --network. Python itself skips the "--".
+    if launch.is_torchrun(launcher) and not {"--no-python", "--no_python"} & set(launcher):
+        return [*launcher, "--", *script]  # torchrun starts Python itself.
+    return [*launcher, sys.executable, "--", *script]
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """Yield a free TCP port, which the system gives to no other process until the block ends."""
+    # The socket never listens, so a server that sets SO_REUSEADDR, as torch's does, can use it.
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
 
 
 def _run_process(
@@ -78,15 +93,19 @@ def _run_process(
     # A requeued job's new runs have no checkpoint, and should not warn of a lost one.
     env = {name: value for name, value in os.environ.items() if name != "SLURM_RESTART_COUNT"}
     # scripts/launch.py makes the command save a checkpoint and exit if this process is killed.
-    with subprocess.Popen(
-        [sys.executable, launch.__file__, *command],
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        env=env | variables,
-        start_new_session=True,
-        preexec_fn=launch.terminate_with_wrapper,
-    ) as process:
+    with (
+        reserved_port() as port,
+        subprocess.Popen(
+            [sys.executable, launch.__file__, *command],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            # The default of torchrun's --master-port. Older versions give every job port 29500.
+            env={"PET_MASTER_PORT": str(port)} | env | variables,
+            start_new_session=True,
+            preexec_fn=launch.terminate_with_wrapper,
+        ) as process,
+    ):
         while process.returncode is None:
             if stop.reason() and not signalled:
                 process.send_signal(signal.SIGTERM)
