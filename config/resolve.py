@@ -33,6 +33,7 @@ class DataTraits:
     can_flip: bool = True  # Whether a horizontal flip keeps an image's class.
     is_imagenet: bool = False  # Published scores ignore its EXIF tags.
     classes: int = 0
+    all_classes: int = 0  # Before --classes chose some.
 
 
 def _refuse_mixed_styles(base: Overrides, overrides: Overrides, origin: str) -> None:
