@@ -29,6 +29,7 @@ RECIPES = (
     "demo",
 )
 
+MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 4096
 CLASS_FOLDERS, CLASS_ORDERS = ("outer", "inner", "both", "none", "literal"), ("number", "text")
 PRECISIONS, KERNELS = ("auto", "fp32", "bf16", "fp16"), ("auto", "fused", "torch")
 
@@ -164,7 +165,8 @@ class NetworkOptions:
 
     operations: str | None = option(
         None, "Import user-defined operations from this file's OPS dictionary.",
-        Resume.PER_LAUNCH, Compare.BY_CONTENT, section="network", metavar="FILE.py",
+        Resume.PER_LAUNCH, Compare.BY_CONTENT, Trait.CELL_NETWORKS_ONLY,
+        section="network", metavar="FILE.py",
     )  # fmt: skip
     network: str | None = option(
         None,
@@ -181,7 +183,7 @@ class NetworkOptions:
     )
     image_size: int | None = option(
         None, "The network's input size in pixels. Default: 224, or the size of small images.",
-        Trait.DEFINES_SUPERNET, min=28, max=4096,
+        Trait.DEFINES_SUPERNET, min=MIN_IMAGE_SIZE, max=MAX_IMAGE_SIZE,
     )  # fmt: skip
 
 
@@ -384,10 +386,13 @@ class TechniqueOptions:
         0.0, "Validate and save an exponential moving average of the weights, with this decay.",
         min=0, below=1, bare="0.9998",
     )  # fmt: skip
-    auxiliary_weight: float = option(0.4, "Weight of the auxiliary loss.", min=0)
-    drop_path_prob: float = option(
-        0.0, "The drop-path probability rises linearly from 0 towards this value.", min=0, below=1
+    auxiliary_weight: float = option(
+        0.4, "Weight of the auxiliary loss.", Trait.CELL_NETWORKS_ONLY, min=0
     )
+    drop_path_prob: float = option(
+        0.0, "The drop-path probability of the cells rises linearly from 0 towards this value.",
+        Trait.CELL_NETWORKS_ONLY, min=0, below=1,
+    )  # fmt: skip
     start_size: float = option(
         1.0, "Progressive resizing: start at this fraction of --image-size.", above=0, max=1
     )
