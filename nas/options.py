@@ -90,6 +90,9 @@ class BudgetOptions:
         None, "--layers of the final network. Default: that of its training recipe.",
         min=3, max=1000,
     )  # fmt: skip
+    final_classes: int | None = option(
+        None, "Number of classes of the final network. Default: the search's.", min=2, max=10**6
+    )
 
     @property
     def has_budget(self) -> bool:
