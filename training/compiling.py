@@ -31,8 +31,9 @@ class CompiledNetwork:
     def with_eager_fallback(self, forward_backward: GraphFunction) -> GraphFunction:
         """Return a wrapper of `forward_backward` that retries it eagerly if torch.compile fails.
 
-        The failed attempt may have updated the BatchNorm statistics, so they are restored before
-        the retry.
+        The failed attempt may have updated the BatchNorm statistics and used random numbers, so
+        both are restored before the retry. It has added no gradient, because `Exchange.backward`
+        adds only a complete one.
         """
 
         def attempt(*inputs: Tensor | None) -> Tensor:
@@ -44,6 +45,7 @@ class CompiledNetwork:
             except (TorchDynamoException, OSError) as error:
                 # Backward is compiled when it first runs, after forward has updated BatchNorm.
                 self.flat.restore_statistics(statistics)
+                torch.manual_seed(torch.initial_seed())  # Dropout is seeded for each micro-batch.
                 self.sizes = []
                 self.warn(f"--compile failed ({first_line(error)}); going on without.")
                 return forward_backward(*inputs)
