@@ -48,6 +48,7 @@ class WorkerPosition(NamedTuple):
     epoch: int = 0  # Epochs finished.
     step: int = 0
     is_last: bool = False  # The worker has no further step before the next validation.
+    is_provisional: bool = False  # Only --max-steps asks for that validation.
 
 
 class UpdateResult(NamedTuple):
@@ -124,6 +125,11 @@ class Exchange(ABC):
         `control` holds this rank's requests to stop, save or report progress. The result holds the
         requests that all ranks have agreed to act on.
         """
+
+    @property
+    def steps_per_round(self) -> int:
+        """The steps between two exchanges. A pause between exchanges would change the weights."""
+        return 1
 
     @property
     def drift(self) -> WorkerDrift:

@@ -1,5 +1,7 @@
 """Local SGD: workers take several steps alone, and then exchange the change in their weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +25,10 @@ class LocalSGD(ExchangeMethod):
         super().__init__(parts)
         self.weights = self.flat.weights.clone()
         self.steps = 0  # Local steps taken in the current round.
+
+    @property
+    def steps_per_round(self) -> int:
+        return 1 if self.options.adaptive_steps else self.options.local_steps
 
     def _exchange_and_update(
         self, lr_setting: LrSetting, control: ControlFlags, position: WorkerPosition
@@ -71,26 +77,58 @@ class OverlappedLocalSGD(LocalSGD):
         # Requests to stop or save travel with the weight change, so they act several steps late.
         self._in_flight: tuple[PendingTransfer, PendingCollective] | None = None
         self._steps_in_flight = 0
+        # The global weights after a change that has arrived early, for a stop or a save. Training
+        # sees them only at the end of the round, as it would have without that pause.
+        self._next_weights: Tensor | None = None
 
     def _start(self, state: dict[str, Any]) -> None:
         super()._start(state)
-        self.round_start.copy_(self.weights)
+        self.round_start.copy_(self.flat.weights)
+
+    def _private_state(self) -> CodecState:
+        if self._next_weights is None:
+            return super()._private_state()
+        return super()._private_state() | {
+            "round_start": self.flat.to_stored(self.round_start),
+            "previous_weights": self.flat.to_stored(self.weights),
+        }
+
+    def _load_private(self, states: list[CodecState]) -> None:
+        super()._load_private(states)
+        state = states[self.world.rank]
+        if "round_start" in state:
+            self._next_weights = self.weights.clone()
+            self.weights.copy_(self.flat.from_stored(state["previous_weights"]))
+            self.flat.weights.copy_(self.flat.from_stored(state["round_start"]))
+
+    @contextmanager
+    def consensus(self) -> Iterator[dict[str, Any]]:
+        with super().consensus() as per_worker:
+            if self._next_weights is not None:
+                self.flat.weights.copy_(self._next_weights)
+            yield per_worker
 
     def _is_round_over(self) -> bool:
         arrived = self._in_flight is None or self._in_flight[0].is_ready()
         self._steps_in_flight += not arrived
         return super()._is_round_over() or (self.options.adaptive_steps and arrived)
 
-    def _receive(self, wait_field: str) -> UpdateResult:
-        """Wait for the workers' weight changes to arrive, and apply them to the global weights.
+    def _wait_for_changes(self, wait_field: str) -> UpdateResult:
+        """Wait for the workers' weight changes to arrive, and compute the next global weights.
 
         The result says whether any worker asks to stop, save or log progress.
         """
         if self._in_flight is None:
             return LOCAL_STEP_RESULT
         (transfer, pending_status), self._in_flight = self._in_flight, None
-        self.weights -= transfer.finish(wait_field).combined
+        self._next_weights = self.weights - transfer.finish(wait_field).combined
         return self._finish_status_gather(pending_status, wait_field)
+
+    def _apply_changes(self) -> None:
+        """Apply the weight changes that have arrived to the global weights."""
+        if self._next_weights is not None:
+            self.weights.copy_(self._next_weights)
+            self._next_weights = None
 
     def _start_round(self, weights: Tensor) -> None:
         """Load `weights` into the network as the starting point of this worker's next steps."""
@@ -108,7 +146,8 @@ class OverlappedLocalSGD(LocalSGD):
         if self._in_flight and wait_field == "comm_s":
             self.profiler.record(staleness=self._steps_in_flight)
         change, self._steps_in_flight = self.round_start - self.flat.weights, 0
-        previous = self._receive(wait_field)
+        previous = self._wait_for_changes(wait_field)
+        self._apply_changes()
         if previous.done:
             self._start_round(self.weights)
             return previous
@@ -116,16 +155,19 @@ class OverlappedLocalSGD(LocalSGD):
         control = control._replace(report=control.report and not previous.control.report)
         transfer = self.channel.start(change, self._message_context(position))
         self._in_flight = transfer, self._start_status_gather(control, position)
-        all_at_end = position.is_last and not self.options.adaptive_steps
-        # Before a stop, a save or a validation, no change may be missing from the weights.
-        if previous.control.stop or previous.control.save or all_at_end:
-            latest = self._receive(wait_field)
-            self._start_round(self.weights)
-            return latest._replace(control=previous.control | latest.control)
         self._start_round(
             self.weights - value_at(self.options.compensation, position.epoch) * change
         )
-        return previous
+        adaptive = self.options.adaptive_steps
+        all_at_end = position.is_last and not adaptive
+        if not (previous.control.stop or previous.control.save or all_at_end):
+            return previous
+        # Before a stop, a save or a validation, no change may be on its way.
+        latest = self._wait_for_changes(wait_field)
+        if adaptive or (all_at_end and not position.is_provisional):
+            self._apply_changes()
+            self._start_round(self.weights)
+        return latest._replace(control=previous.control | latest.control)
 
     def wait(self, control: ControlFlags, position: WorkerPosition) -> UpdateResult:
         """Join the next exchange of weight changes with a change of zero, without training.

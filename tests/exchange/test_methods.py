@@ -156,7 +156,7 @@ def stop_and_resume(ranks, photos, cases, epochs):
         # A worker may already be past a validation that the resume asks for.
         validation = ["--eval-steps", 3] if schedule in UNEVEN else []
         commands += [[*command, "--save", f"run{i}", *validation]]
-        if schedule not in (*UNEVEN, "overlap"):
+        if schedule not in UNEVEN:
             commands += [[*command, "--save", f"unbroken{i}"]]
     errors, output = run_many(ranks, commands)
     assert errors == [None] * len(commands)
