@@ -78,13 +78,19 @@ class RunProgress:
     def best_step(self) -> int | None:
         return self.best_row.get("step")
 
-    def record_validation(self, score: MetricsRow, ends_epoch: bool) -> bool:
+    def record_validation(
+        self, score: MetricsRow, ends_epoch: bool, provisional: bool = False
+    ) -> bool:
         """Add a validation's metrics, `score`, to the history. Return whether top-1 is a new best.
 
         The epoch's mean training loss and accuracy are stored with them. If `ends_epoch` is true,
         the epoch counter advances and the epoch's running sums are reset.
+
+        A `provisional` validation is one that an unbroken run would not make. It counts as the best
+        only if the run has no other score, and only until `discard_provisional` is called.
         """
         tally = self.tally
+        may_be_best = not provisional or (self.best_top1 is None and self.last_row is None)
         row: MetricsRow = {
             "epoch": self.epoch + 1,
             "step": self.step,
@@ -99,14 +105,25 @@ class RunProgress:
         }
         if tally.exchange:
             row["exchange"] = epoch_means(tally.exchange)
+        if provisional:
+            row["provisional"] = True
         self.validated_step = self.step
         (self.history if ends_epoch else self.evaluations).append(row)
         if ends_epoch:
             self.epoch, self.cursor, self.tally = self.epoch + 1, 0, EpochTotals()
-        is_best = self.best_top1 is None or row["val_top1"] > self.best_top1
+        is_best = may_be_best and (self.best_top1 is None or row["val_top1"] > self.best_top1)
         if is_best:
             self.best_top1 = row["val_top1"]
         return is_best
+
+    def discard_provisional(self) -> None:
+        """Undo the latest validation if it was provisional, before the run goes on."""
+        if not (self.evaluations and self.evaluations[-1].get("provisional")):
+            return
+        row = self.evaluations.pop()
+        self.validated_step = (self.last_row or {}).get("step", 0)
+        if self.last_row is None and self.best_top1 == row["val_top1"]:
+            self.best_top1 = None
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "RunProgress":

@@ -125,8 +125,10 @@ class MetricsWriter:
         for name, text in self.results(progress).items():
             write_atomically(self.folder / name, text)
         evaluations_file = self.folder / "evaluations.jsonl"
-        if progress.evaluations or evaluations_file.exists():
+        if progress.evaluations:
             write_atomically(evaluations_file, "".join(map(json_line, progress.evaluations)))
+        else:
+            evaluations_file.unlink(missing_ok=True)
         self._write_events(history[self._written[0] if self._written else 0 :])
         self._written = (len(history), len(progress.evaluations))
 

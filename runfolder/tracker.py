@@ -98,8 +98,9 @@ class WandbTracker:
         if self._client and self._client.poll() is not None:
             self._give_up(self._last_output_line())
         rows = step_rows + (progress.history + progress.evaluations if progress else [])
-        # An imported epoch has no step.
-        messages = (_message(row, self._options) for row in rows if "step" in row)
+        # An imported epoch has no step, and an uploaded row could not be taken back.
+        lasting = (row for row in rows if "step" in row and not row.get("provisional"))
+        messages = (_message(row, self._options) for row in lasting)
         for message in sorted(messages, key=lambda message: message["position"]):
             if self._client and message["position"] > self._position:
                 self._position = message["position"]

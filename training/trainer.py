@@ -16,6 +16,7 @@ from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runfolder.records import epoch_line
+from hvdarts.runfolder.rotation import LATEST
 from hvdarts.runtime.exits import SharedError, is_out_of_memory, mark_files_changed
 from hvdarts.runtime.profiling import trace_steps
 from hvdarts.runtime.rank_errors import synchronised_errors
@@ -67,7 +68,10 @@ class Trainer:
         # The fastest worker is at this step already, so the ranks cannot pause at an earlier one.
         self._earliest_pause_step = self.progress.step + drift.initial_gap
         self.progress = self._progress_at_step(self.progress.step + drift.lead)
+        self._last_pause_step = self.progress.step
         self._was_finished = self.finished
+        if not self.finished:
+            self.progress.discard_provisional()
         self._saved_at, self._saved_step = time.monotonic(), self.progress.step
 
     def __enter__(self) -> Self:
@@ -158,18 +162,23 @@ class Trainer:
 
     @property
     def _max_steps_reached(self) -> bool:
-        """Whether the run has reached --max-steps."""
+        """Whether the run has reached --max-steps, and can pause without changing its result."""
         step, limit = self.progress.step, self.options.max_steps
-        return limit is not None and step >= max(limit, self._earliest_pause_step)
+        ends_round = (step - self._last_pause_step) % self.optimizer.steps_per_round == 0
+        return limit is not None and step >= max(limit, self._earliest_pause_step) and ends_round
+
+    @property
+    def _validation_scheduled(self) -> bool:
+        """Whether an unbroken run validates now: after an epoch, or every --eval-steps steps."""
+        step, every = self.progress.step, self.options.eval_steps
+        periodic = every is not None and step % every == 0 and step >= self._earliest_pause_step
+        return self._epoch_over or (periodic and step != self.progress.validated_step)
 
     @property
     def _validation_due(self) -> bool:
-        """Whether to validate now: after an epoch, every --eval-steps steps, or at --max-steps."""
-        step, every = self.progress.step, self.options.eval_steps
-        periodic = every is not None and step % every == 0 and step >= self._earliest_pause_step
-        return self._epoch_over or (
-            (periodic or self._max_steps_reached) and step != self.progress.validated_step
-        )
+        """Whether to validate now: as scheduled, or provisionally at --max-steps."""
+        is_unvalidated = self.progress.step != self.progress.validated_step
+        return self._validation_scheduled or (self._max_steps_reached and is_unvalidated)
 
     @property
     def finished(self) -> bool:
@@ -189,6 +198,8 @@ class Trainer:
             not self.start.checkpoint and self.world.broadcast(may_restart())
         ):
             self.save()
+        elif self.start.source and self.start.source.name != LATEST and self.finished:
+            self.save()  # The last launch was killed before it wrote the latest checkpoint.
         elif self._options_changed("name", *self._derive_options):
             self.save()  # A finished run would otherwise never store the changed options.
         if self.start.best and self.world.is_main:
@@ -264,7 +275,8 @@ class Trainer:
         due_by_steps = every is not None and progress.step // every > self._saved_step // every
         save = self.world.is_main and (due_by_time or due_by_steps)
         flags = ControlFlags(self._wants_to_stop(), save, meter.report_due())
-        return flags, WorkerPosition(progress.epoch, progress.step, self._validation_due)
+        due, scheduled = self._validation_due, self._validation_scheduled
+        return flags, WorkerPosition(progress.epoch, progress.step, due, due and not scheduled)
 
     def _wants_to_stop(self) -> bool:
         """Return whether this rank has a reason to stop training.
@@ -338,6 +350,7 @@ class Trainer:
         if self.stopping:
             return
         progress, callbacks = self.progress, (self.ledger, self._after_round)
+        provisional, self._last_pause_step = not self._validation_scheduled, progress.step
         with self._timed():
             self.watchdog.expect("the first validation batch", slow=True)
             ends_epoch = self._epoch_over
@@ -350,7 +363,7 @@ class Trainer:
             self.stopping = any(self.world.gather(self._wants_to_stop()))
         if score is not None and extra_fields is not None:
             self._has_unsaved_best = progress.record_validation(
-                score.as_row("val_") | extra_fields, ends_epoch
+                score.as_row("val_") | extra_fields, ends_epoch, provisional
             )
             if ends_epoch:
                 self.log.info(epoch_line(progress.history[-1], self.options.epochs))

@@ -108,8 +108,7 @@ def test_wandb_logs_one_run_across_restarts(photos, main, capsys, monkeypatch):
     assert (last.project, last.run_group, code) == ("cells", "a", 0)
     assert {item.key: item.value_json for item in last.config.update}["peak_lr"] == "0.05"
     logged = [(row["step"], row["Val/Avg_Loss"]) for row in history if "Val/Avg_Loss" in row]
-    validations = read_jsonl("run", "evaluations.jsonl") + read_jsonl("run")
-    assert logged == [(row["step"], row["val_loss"]) for row in validations]
+    assert logged == [(row["step"], row["val_loss"]) for row in read_jsonl("run")]
     steps = [point["step"] for point in read_jsonl("run", "steps.jsonl")]
     assert [row["step"] for row in history if "Step/Loss" in row] == steps
 

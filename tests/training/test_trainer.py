@@ -108,16 +108,18 @@ def test_custom_task_stops_saves_and_resumes_exactly(photos):
     assert (line["slope"].item(), line["offset"].item()) == pytest.approx((3, 2), abs=0.3)
 
 
-@pytest.mark.parametrize(("max_steps", "best_step"), [(3, 3), (7, 5)])  # An epoch has 5 steps.
-def test_assert_same_run_catches_a_wrong_best_checkpoint_on_a_tie(
-    photos, monkeypatch, max_steps, best_step
-):
-    tie = Score(top1=50, top5=50, loss=1, images=10, damaged=0)
-    monkeypatch.setattr(LineFitTask, "evaluate", lambda *_: tie)
+@pytest.mark.parametrize("max_steps", [3, 7])  # An epoch has 5 steps.
+def test_a_high_score_at_max_steps_does_not_become_the_best(photos, monkeypatch, max_steps):
+    def evaluate(task, *_):
+        step = task.offset_cursor // 2
+        return Score(top1=90 if step == max_steps else 50, top5=90, loss=1, images=10, damaged=0)
+
+    monkeypatch.setattr(LineFitTask, "evaluate", evaluate)
     launch(photos, "unbroken", epochs=2)
     launch(photos, "run", epochs=2, max_steps=max_steps)
     launch(photos, "run", epochs=2)
     assert_same_run("run", "unbroken")
+    assert status("run")["best_top1"] == 50
     shutil.copy("run/checkpoint.pth.tar", "run/model_best.pth.tar")
-    with pytest.raises(AssertionError, match=f"should be from step {best_step}"):
+    with pytest.raises(AssertionError, match="should be from step 5"):
         assert_same_run("run", "unbroken")
