@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hvdarts.config.options import DataOptions, MachineOptions
+from hvdarts.config.options import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE, DataOptions, MachineOptions
 from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import option
 
@@ -30,8 +30,8 @@ class InferOnlyOptions:
     image_size: int | None = option(
         None,
         "The side of the input images in pixels. Default: the checkpoint's.",
-        min=28,
-        max=4096,
+        min=MIN_IMAGE_SIZE,
+        max=MAX_IMAGE_SIZE,
     )
     mean: tuple[float, ...] = option(
         (), "The red, green and blue means for normalisation. Default: the checkpoint's."

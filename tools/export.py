@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hvdarts.config.options import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE
 from hvdarts.inference.trained_model import TrainedModel, read_trained_model
 from hvdarts.models.exporting import LogitsOnly, export_program, require_onnx, to_onnx
 from hvdarts.models.files.loading import load_network, split_key
@@ -43,7 +44,9 @@ class ExportOptions:
         None, "The network's user-defined operations.", metavar="FILE.py"
     )
     accept_changed_code: bool = option(False, "Use --operations although it has changed.")
-    image_size: int | None = option(None, "Default: the checkpoint's.", min=28, max=4096)
+    image_size: int | None = option(
+        None, "Default: the checkpoint's.", min=MIN_IMAGE_SIZE, max=MAX_IMAGE_SIZE
+    )
     mean: tuple[float, ...] = option((), "The RGB mean for normalising. Default: the checkpoint's.")
     std: tuple[float, ...] = option((), "The RGB standard deviation, likewise.", above=0)
 
