@@ -27,6 +27,7 @@ from hvdarts.tools.study import command, launching
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyRun
 from hvdarts.tools.study.launching import build_command
+from hvdarts.tools.study.options import StudyOptions
 from hvdarts.tools.study.plan import make_plan
 from hvdarts.tools.study.rows import read_rows
 from hvdarts.utils.errors import UsageError
@@ -166,7 +167,7 @@ def test_study_refuses_a_begun_row_whose_search_now_starts_from_another(launched
 def test_small_images_get_the_recipe_that_a_search_advises():
     rows = '[rows.A]\nsearch = { recipe = "random", space = "nb201", nodes = 3 }\n'
     Path("study.toml").write_text(TOP.format(SAMPLE_DATA) + rows + GIVEN)
-    plan = make_plan(Path("study.toml"), Path("study"), 1, is_dry_run=True)
+    plan = make_plan(Path("study.toml"), Path("study"), 1, StudyOptions(dry_run=0))
     assert [job.trainings[0].settings["recipe"] for job in plan.jobs[:2]] == ["nb201", "cifar10"]
 
 

@@ -75,7 +75,7 @@ class _Estimator:
         command, stop = build_command(run, self.launcher), StopRequests(None, None)
         with tempfile.NamedTemporaryFile(prefix="hvdarts-dry-run-", delete=False) as output:
             outcome = launch_and_wait(
-                command, output, self._new_report_folder(), stop, show_progress
+                command, {}, output, self._new_report_folder(), stop, show_progress
             )
         self.log.close_bar()
         report = outcome.report
@@ -115,9 +115,9 @@ def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], wo
     """
     log, estimates = Log(has_file=False), []
     estimator = _Estimator(plan, launcher, workers, log)
-    for job in jobs:
+    for job in sorted(jobs, key=lambda job: job.number):
         remaining = plan.remaining_runs(job)
-        title = f"Job {job.number} of {len(plan.jobs)}, {job.row.name}"
+        title = f"{plan.title(job)}, {job.row.name}"
         log.info(title if remaining else f"{title}: done")
         for run in remaining:
             estimate = estimator.estimate(job, run)

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.config.request import Overrides
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
+from hvdarts.runfolder.ownership import LOCK_FILE
+from hvdarts.tools.study.numbering import JobKey, rows_and_seeds
 from hvdarts.tools.study.rows import MAX_SEEDS, StudyRow
-from hvdarts.utils.files import reporting_write_errors, write_result
+from hvdarts.utils.files import is_locked, reporting_write_errors, write_atomically
 from hvdarts.utils.options import flag_name
 
 FAILURE_FILE = ".failure"  # In a run folder: why the study's last launch of the run failed.
@@ -26,6 +29,13 @@ def _as_argument(name: str, value: object) -> str:
         return flag_name(name if value else f"no_{name}")
     text = ",".join(map(str, value)) if isinstance(value, tuple) else value
     return f"{flag_name(name)}={text}"
+
+
+def has_begun(run_folder: Path) -> bool:
+    """Return whether a run is running, or has saved a checkpoint or a genotype."""
+    has_result = (run_folder / GENOTYPE_FILE).exists() or any(run_folder.glob("*.pth.tar"))
+    lock = run_folder / LOCK_FILE
+    return has_result or (lock.exists() and is_locked(lock))
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,8 @@ class StudyRun:
         return str(status.get("reason")) if status.get("state") == "failed" else None
 
     def record_failure(self, reason: str) -> None:
-        write_result(self.folder / FAILURE_FILE, reason)
+        with suppress(OSError):  # A full disk may be the very reason.
+            write_atomically(self.folder / FAILURE_FILE, reason)
 
     def forget_failure(self) -> None:
         with reporting_write_errors(self.folder / FAILURE_FILE):
@@ -119,15 +130,13 @@ def _make_job(number: int, row: StudyRow, seed: int, row_folder: Path) -> StudyJ
     return StudyJob(number, row, search, trainings, row_folder / f".job-{seed}.lock")
 
 
-def plan_jobs(rows: list[StudyRow], study_folder: Path) -> list[StudyJob]:
-    """Return one job (a search and its trainings) for each seed of each method in a study.
+def plan_jobs(rows: list[StudyRow], study_folder: Path, numbered: list[JobKey]) -> list[StudyJob]:
+    """Return one job (a search and its trainings) for each seed of each row, in the order to run.
 
-    `rows` lists the methods. All jobs with seed 0 come first, then those with seed 1, and so on. So
-    early results cover every method, and adding seeds later does not renumber the jobs.
+    `numbered` lists the jobs in the order of their numbers.
     """
-    seeds = range(max((row.options.seeds for row in rows), default=0))
-    pairs = [(row, seed) for seed in seeds for row in rows if seed < row.options.seeds]
+    numbers = {key: number for number, key in enumerate(numbered, 1)}
     return [
-        _make_job(number, row, seed, study_folder / row.folder)
-        for number, (row, seed) in enumerate(pairs, 1)
+        _make_job(numbers[row.folder, seed], row, seed, study_folder / row.folder)
+        for row, seed in rows_and_seeds(rows)
     ]

@@ -1,5 +1,6 @@
 """Starts one search or training of a study as a child process, and waits for its outcome."""
 
+import json
 import os
 import shlex
 import shutil
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from hvdarts.runtime.expected_inputs import INPUTS_VARIABLE
 from hvdarts.runtime.job_report import REPORT_VARIABLE, JobReport, read_job_report
 from hvdarts.runtime.stopping import StopRequests
 from hvdarts.scripts import launch
@@ -118,6 +120,7 @@ def _run_process(
 
 def launch_and_wait(
     command: list[str],
+    expected_inputs: dict[str, str],
     output: IO[bytes],
     report_folder: Path,
     stop: StopRequests,
@@ -125,14 +128,16 @@ def launch_and_wait(
 ) -> LaunchOutcome:
     """Run a search.py or train.py `command`; return its exit code, status, warnings and error.
 
-    Its stdout and stderr go to `output`. Its ranks pass their status back as files in
-    `report_folder`, so every rank must be able to write there. That folder is deleted afterwards.
-    While waiting, `on_poll` is called about twice a second.
+    A new run refuses to start unless its inputs have the hashes in `expected_inputs`. Its stdout
+    and stderr go to `output`. Its ranks pass their status back as files in `report_folder`, a new
+    temporary folder that every rank can write to. That folder is deleted afterwards. While waiting,
+    `on_poll` is called about twice a second.
     """
-    shutil.rmtree(report_folder, ignore_errors=True)  # A killed study may have left one.
-    report_folder.mkdir(parents=True, exist_ok=True)
     try:
-        variables = {REPORT_VARIABLE: str(report_folder.absolute())}
+        variables = {
+            REPORT_VARIABLE: str(report_folder.absolute()),
+            INPUTS_VARIABLE: json.dumps(expected_inputs),
+        }
         code = _run_process(command, variables, output, stop, on_poll)
         return LaunchOutcome(code, read_job_report(report_folder))
     finally:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import option
 
 
@@ -18,3 +19,4 @@ class StudyOptions:
         None, "Write nothing: list the jobs, and add up their time and disk for N workers.",
         min=0, max=100_000, bare="0",
     )  # fmt: skip
+    overwrite: bool = option(False, OVERWRITE_HELP)

@@ -7,9 +7,18 @@ from typing import Literal
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyJob, StudyRun, plan_jobs
+from hvdarts.tools.study.migration import with_old_defaults
+from hvdarts.tools.study.numbering import JobKey, number_jobs
+from hvdarts.tools.study.options import StudyOptions
 from hvdarts.tools.study.preflight import CheckedRow, CheckedRun, Preflight
-from hvdarts.tools.study.record import make_record, require_unchanged
-from hvdarts.tools.study.rows import read_rows
+from hvdarts.tools.study.record import (
+    RowRecord,
+    begun_commands,
+    check_record,
+    compared_settings,
+    read_record,
+)
+from hvdarts.tools.study.rows import StudyRow, read_rows
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,11 @@ class StudyPlan:
     folder: Path
     jobs: list[StudyJob]
     rows: dict[str, CheckedRow]  # By name, in the file's order.
+    records: dict[str, RowRecord]  # By the row's name: what its settings.json must say.
+    numbered: list[JobKey]  # In the order of their numbers, with jobs that the file no longer has.
+
+    def title(self, job: StudyJob) -> str:
+        return f"Job {job.number} of {len(self.numbered)}"
 
     def checked_run(self, job: StudyJob, run: StudyRun) -> CheckedRun:
         """Return the planned epoch count of `run`, and the hashes of its data and code."""
@@ -75,18 +89,45 @@ class StudyPlan:
         return [] if runs == [job.search] else runs
 
 
-def make_plan(file: Path, folder: Path, ranks: int | None, is_dry_run: bool) -> StudyPlan:
+def _rows_with_old_defaults(rows: list[StudyRow], folder: Path) -> set[str]:
+    """Return the names of the rows that keep the defaults of the older release that began a study.
+
+    A row that has not begun follows the others, so that all rows are scored on the same images.
+    """
+    begun = [row for row in rows if begun_commands(folder / row.folder)]
+    records = {row.name: read_record(folder / row.folder) for row in begun}
+    old = {name for name, record in records.items() if record and record.old_defaults}
+    return old | {row.name for row in rows if old and row.name not in records}
+
+
+def _make_record(checked: CheckedRow, old_defaults: bool) -> RowRecord:
+    settings = checked.row.settings
+    return RowRecord(
+        {command: compared_settings(command, values) for command, values in settings.items()},
+        {command: checked.runs[command].inputs for command in settings},
+        old_defaults,
+    )
+
+
+def make_plan(file: Path, folder: Path, ranks: int | None, options: StudyOptions) -> StudyPlan:
     """Read and check a study's TOML file, and return the searches and trainings to run.
 
     All errors in the file are raised together as one UsageError. `ranks` is the number of ranks of
     each run, or None if a launcher such as horovodrun decides that.
     """
     errors = StudyErrors(str(file))
-    preflight, rows = Preflight(folder, ranks, is_dry_run, errors), {}
-    for row in read_rows(file, errors):
-        checked = rows[row.name] = preflight.check_row(row)
+    rows = read_rows(file, errors)
+    numbered, old_rows = number_jobs(rows, folder), _rows_with_old_defaults(rows, folder)
+    preflight = Preflight(folder, ranks, options.dry_run is not None, errors)
+    checked_rows, records = dict[str, CheckedRow](), dict[str, RowRecord]()
+    for row in rows:
+        is_old = row.name in old_rows
+        checked = preflight.check_row(with_old_defaults(row) if is_old else row)
+        checked_rows[row.name] = checked
         if checked.runs.keys() == row.settings.keys():
+            record = records[row.name] = _make_record(checked, is_old)
             with errors.collecting(f"rows.{row.name}"):
-                require_unchanged(folder / row.folder, make_record(checked))
+                check_record(folder / row.folder, record, checked.idle_settings, options.overwrite)
     errors.raise_if_any()
-    return StudyPlan(folder, plan_jobs([checked.row for checked in rows.values()], folder), rows)
+    jobs = plan_jobs([checked.row for checked in checked_rows.values()], folder, numbered)
+    return StudyPlan(folder, jobs, checked_rows, records, numbered)

@@ -1,7 +1,7 @@
 """Finds errors in the TOML file of `hvdarts study`, by setting up each run without training."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
@@ -25,6 +25,7 @@ from hvdarts.nas.spaces.rules import cells_from_mask, darts_rule, random_scores
 from hvdarts.nas.task_setup import SearchSetup
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.rotation import RecoveredCheckpoint
+from hvdarts.runtime.expected_inputs import input_hashes
 from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.tools.study.errors import StudyErrors
@@ -38,6 +39,7 @@ from hvdarts.utils.options import OptionParser
 
 PLACEHOLDER_CELL = "DARTS_V2"  # Replaces a row's cell if the options of its search are invalid.
 _ENOUGH_RANKS = 1024  # Assumed if the number is unknown: every exchange method accepts it.
+_DATA_INPUTS = ("data", "pixels", "shrunk")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ class CheckedRun:
 
     epochs: int
     provenance: Provenance
-    edges: tuple[str, ...] = ()  # Each edge's candidate operations, if the edges differ in them.
+    inputs: dict[str, str]  # A hash of each input that is known beforehand.
+    # The hashes of the data, once the images that the row's search reads are kept out of scoring.
+    inputs_after_search: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,12 @@ class CheckedRow:
     row: StudyRow  # With the settings that its runs really get.
     runs: dict[str, CheckedRun]  # By command. A run whose settings are invalid is left out.
     placeholder_cell: str  # A random cell of the row's search space, to set up trainings with.
+    # The training options that do nothing to the row's network.
+    idle_settings: frozenset[str] = frozenset()
+
+
+def _only(hashes: dict[str, str], *names: str) -> dict[str, str]:
+    return {name: value for name, value in hashes.items() if name in names}
 
 
 @dataclass(frozen=True)
@@ -108,13 +118,14 @@ class Preflight:
     def _set_up_search(self, settings: Overrides) -> CheckedRun:
         """Check a search's `settings` by setting the search up with seed 0, without running it.
 
-        Return its number of epochs, the hashes of its inputs, and each edge's candidate operations.
+        Return its number of epochs and the hashes of its inputs.
         """
         request = self._parse_settings("search", settings_for_seed(settings, 0))
         if cast(SearchOptions, request.merged).method not in TRAINING_FREE_METHODS:
             experiment = self._set_up_run(request, SearchSetup())
             options = cast(ResolvedSearch, experiment.options)
-            return CheckedRun(options.epochs, experiment.provenance, options.edges)
+            inputs = input_hashes(experiment.provenance, request.operations, options.edges)
+            return CheckedRun(options.epochs, experiment.provenance, inputs)
         random_search = RandomSearch(request, World(), Watchdog(1, 1))
         provenance = Provenance()
         if random_search.dataset:
@@ -128,9 +139,9 @@ class Preflight:
                 budget.prepare(random_search.options.first_space)
             if random_search.proxy and random_search.proxy.reads_images:
                 provenance = record_dataset(provenance, random_search.dataset)
-        return CheckedRun(
-            1, replace(provenance, code=random_search.network.code), random_search.options.edges
-        )
+        provenance = replace(provenance, code=random_search.network.code)
+        inputs = input_hashes(provenance, request.operations, random_search.options.edges)
+        return CheckedRun(1, provenance, inputs)
 
     def _search_settings(self, row: StudyRow) -> tuple[Overrides, ResolvedSearch]:
         """Return the search.py settings of `row`, which is one method that a study compares.
@@ -187,15 +198,22 @@ class Preflight:
                 training = self._set_up_run(request, TaskSetup())
             if row.options.latency:
                 require_onnx("latency = true")
-            runs["train"] = CheckedRun(training.options.epochs, training.provenance)
+            inputs = input_hashes(training.provenance, request.operations, ())
+            if cell:
+                inputs = _only(inputs, *_DATA_INPUTS, "operations_file", "weights")
+            runs["train"] = CheckedRun(training.options.epochs, training.provenance, inputs)
         if search is None:
             return CheckedRow(replace(row, settings=settings), runs, placeholder)
         with self.errors.collecting(f"rows.{row.name}.search"):
             if training and search.has_budget:
                 settings["search"] = _with_final_network(settings["search"], training)
             runs["search"] = self._set_up_search(settings["search"])
-            if training:  # Refuses a training that would validate on what the search reads.
-                self._open_data(request, runs["search"].provenance.used_images)
+            if "train" in runs:  # Refuses a training that would validate on what the search reads.
+                seen = runs["search"].provenance.used_images | TaskSetup().seen_images(request)
+                facts = record_dataset(Provenance(), self._open_data(request, seen)).facts()
+                runs["train"] = replace(
+                    runs["train"], inputs_after_search=_only(facts, *_DATA_INPUTS)
+                )
         return CheckedRow(replace(row, settings=settings), runs, placeholder)
 
 

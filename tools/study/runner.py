@@ -4,16 +4,19 @@ Several processes can work on the same study. File locks keep them from starting
 """
 
 import fcntl
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.runfolder.log import Log
 from hvdarts.runfolder.ownership import LOCK_FILE
 from hvdarts.runtime.stopping import STOP_FILE_REASON, StopRequests
 from hvdarts.scripts.launch import STOPPED
+from hvdarts.tools.study.files import OUTPUT_FILE, STUDY_LOCK_FILE
 from hvdarts.tools.study.jobs import StudyJob, StudyRun
 from hvdarts.tools.study.launching import (
     POLL_SECONDS,
@@ -22,12 +25,10 @@ from hvdarts.tools.study.launching import (
     launch_and_wait,
 )
 from hvdarts.tools.study.plan import StudyPlan
-from hvdarts.tools.study.record import make_record, require_unchanged, write_record
+from hvdarts.tools.study.record import RowRecord, check_record, write_record
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import is_locked, reporting_write_errors, try_lock
-
-OUTPUT_FILE = "output.txt"
 
 
 class StudyStopped(Exception):
@@ -37,7 +38,7 @@ class StudyStopped(Exception):
 @contextmanager
 def study_lock(plan: StudyPlan) -> Iterator[None]:
     """Hold a lock on the study's output folder, so that only one process at a time writes there."""
-    path = plan.folder / ".study.lock"
+    path = plan.folder / STUDY_LOCK_FILE
     with reporting_write_errors(path):
         lock = path.open("ab")
     with lock:
@@ -78,6 +79,7 @@ class JobRunner:
     launcher: list[str]
     stop: StopRequests
     log: Log
+    overwrite: bool
     failures: list[str] = field(default_factory=list)
     _warned: set[str] = field(default_factory=set)
 
@@ -89,29 +91,42 @@ class JobRunner:
         """
         if not self.plan.remaining_runs(job):
             return
-        title = f"Job {job.number} of {len(self.plan.jobs)}"
+        title = self.plan.title(job)
         with ExitStack() as locks:
-            if not self._claim(job, locks):
+            record = self._claim(job, locks)
+            if record is None:
                 return self.log.info(f"{title} is skipped: another process is running it.")
             for run in self.plan.remaining_runs(job):
-                if not self._launch(job, run, f"{title}, {run}") and run is job.search:
+                inputs = self._expected_inputs(job, run, record)
+                if not self._launch(job, run, inputs, f"{title}, {run}") and run is job.search:
                     break
 
-    def _claim(self, job: StudyJob, locks: ExitStack) -> bool:
-        """Try to lock `job` (a search and its trainings), and return whether that succeeded.
+    def _claim(self, job: StudyJob, locks: ExitStack) -> RowRecord | None:
+        """Save the settings of the job's row and lock the job, until `locks` is closed.
 
-        The lock is held until `locks` is closed. This also saves the job's settings, and raises a
-        UsageError if they differ from those of the same method's earlier runs.
+        Return the saved record, or None if another process has locked the job. Raise a UsageError
+        if the settings differ from those of the row's earlier runs.
         """
-        row_folder, record = job.lock.parent, make_record(self.plan.rows[job.row.name])
+        row_folder, name = job.lock.parent, job.row.name
+        record, idle_settings = self.plan.records[name], self.plan.rows[name].idle_settings
         with study_lock(self.plan):
             # Compare again: another process may have begun the row since we read the study file.
             try:
-                require_unchanged(row_folder, record)
+                record = check_record(row_folder, record, idle_settings, self.overwrite)
             except UsageError as error:
-                raise UsageError(f"rows.{job.row.name}: {error}") from None
-            write_record(row_folder, record)
-            return try_lock(locks.enter_context(job.lock.open("ab"))) is not False
+                raise UsageError(f"rows.{name}: {error}") from None
+            write_record(row_folder, record, self.overwrite)
+            is_taken = try_lock(locks.enter_context(job.lock.open("ab"))) is False
+        return None if is_taken else record
+
+    def _expected_inputs(self, job: StudyJob, run: StudyRun, record: RowRecord) -> dict[str, str]:
+        """Return the hashes that the inputs of `run` must have, for `record` to be true of it."""
+        inputs = record.inputs[run.command] | self.plan.checked_run(job, run).inputs_after_search
+        # Only seed 0 was checked. Another seed continues another search, which may have had other
+        # interruptions and pruned other candidates.
+        is_continued = run.command == "search" and "init_from" in run.settings
+        unknown = ("history", "arch", "space") if is_continued and run.settings["seed"] else ()
+        return {name: value for name, value in inputs.items() if name not in unknown}
 
     def _wait_for(self, run: StudyRun, title: str) -> None:
         """Wait until no other process uses the folder of `run`.
@@ -127,11 +142,12 @@ class JobRunner:
         if reason:
             raise StudyStopped(reason)
 
-    def _launch(self, job: StudyJob, run: StudyRun, title: str) -> bool:
+    def _launch(self, job: StudyJob, run: StudyRun, inputs: dict[str, str], title: str) -> bool:
         """Start or resume `run` as a subprocess, wait for it, and return whether it completed.
 
-        Its warnings and its score are logged. Raise StudyStopped if a signal or a time limit
-        stopped it, since no further run should start then.
+        `inputs` holds the hashes that its inputs must have. Its warnings and its score are logged.
+        Raise StudyStopped if a signal or a time limit stopped it, since no further run should start
+        then.
         """
         self._wait_for(run, title)
         epochs, started = self.plan.checked_run(job, run).epochs, time.monotonic()
@@ -144,8 +160,10 @@ class JobRunner:
         path = run.folder / OUTPUT_FILE
         with reporting_write_errors(path), path.open("ab") as output:
             command = build_command(run, self.launcher)
-            report_folder = run.folder.with_name(f".report-{run.folder.name}")
-            outcome = launch_and_wait(command, output, report_folder, self.stop, show_progress)
+            report_folder = Path(tempfile.mkdtemp(prefix=".report-", dir=job.lock.parent))
+            outcome = launch_and_wait(
+                command, inputs, output, report_folder, self.stop, show_progress
+            )
         self.log.close_bar()
         report = outcome.report
         for warning in report.warnings:
