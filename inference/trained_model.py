@@ -5,6 +5,7 @@ from typing import Any
 
 from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.models.files.loading import StoredNetwork, read_checkpoint
+from hvdarts.models.timm_models import import_timm, with_scoring_size
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import format_value
@@ -69,14 +70,20 @@ class TrainedModel:
     def with_image_settings(self, image_size: int | None, exif: bool | None) -> "TrainedModel":
         """Return a copy of this model with another input size and EXIF-rotation setting.
 
-        An argument that is None leaves its setting unchanged.
+        An argument that is None leaves its setting unchanged. Raises a ModelError if the network
+        cannot take the size.
         """
-        settings = self.preprocessing
+        stored, settings = self.stored, self.preprocessing
+        if image_size is not None:
+            stored = stored.with_image_size(image_size)
         if image_size is not None and image_size != settings.image_size:
-            settings = settings.with_image_size(image_size, self.stored.spec.network == "cifar")
-        return replace(
-            self, preprocessing=settings if exif is None else replace(settings, exif=exif)
-        )
+            settings = (
+                with_scoring_size(settings, stored.spec.name, image_size)
+                if settings.crop_pct
+                else settings.with_image_size(image_size, stored.spec.network == "cifar")
+            )
+        settings = settings if exif is None else replace(settings, exif=exif)
+        return replace(self, stored=stored, preprocessing=settings)
 
 
 def read_trained_model(
@@ -85,15 +92,20 @@ def read_trained_model(
     operations: str | None = None,
     accept_changed_code: bool = False,
     takes: tuple[str, ...] = (),
+    image_size: int | None = None,
+    needs_classifier: bool = True,
 ) -> TrainedModel:
     """Read a network, its classes and its preprocessing from a checkpoint or an exported file.
 
     Another program's checkpoint may not store its genotype, so `arch` can name the genotype.
     `operations` is a Python file of user-defined operations. `takes` lists the export formats that
-    the caller accepts, out of ".onnx" and ".pt2".
+    the caller accepts, out of ".onnx" and ".pt2". `read_checkpoint` explains the other arguments.
     """
-    stored = read_checkpoint(path, arch, operations, accept_changed_code, takes)
-    saved = Checkpoint.from_content(stored.content)
-    return TrainedModel(
-        stored, *stored.classes_and_preprocessing(), saved.experiment if saved else None
+    stored = read_checkpoint(
+        path, arch, operations, accept_changed_code, takes, image_size, needs_classifier
     )
+    saved = Checkpoint.from_content(stored.content)
+    classes, preprocessing = stored.classes_and_preprocessing()
+    if preprocessing.needs_timm:
+        import_timm()  # Even an ONNX export needs timm then, so say now if it is missing.
+    return TrainedModel(stored, classes, preprocessing, saved.experiment if saved else None)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hvdarts.models.errors import ModelError
 from hvdarts.models.networks import Network
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.models.timm_models import build_timm, timm_head_names
+from hvdarts.models.timm_models import build_timm, timm_head_names, timm_preprocessing
 
 # These models stay in NCHW layout. They use padded pooling, whose channels_last gradient is wrong
 # on CUDA in torch 2.11.
@@ -33,6 +33,11 @@ def _from_torchvision(spec: NetworkSpec) -> nn.Module:
     return torchvision.models.get_model(spec.name, **arguments)
 
 
+def usual_image_size(spec: NetworkSpec) -> int:
+    """Return the image size for which a torchvision or timm model was designed."""
+    return timm_preprocessing(spec.name).image_size if spec.kind == "timm" else 224
+
+
 class Baseline(Network):
     """A torchvision or timm classifier, wrapped as an hvdarts `Network`.
 
@@ -49,10 +54,10 @@ class Baseline(Network):
             model = build_timm(spec) if spec.kind == "timm" else _from_torchvision(spec)
         except ModelError:
             raise
-        except (AssertionError, ValueError, TypeError) as error:
+        except (AssertionError, RuntimeError, ValueError, TypeError) as error:
             raise ModelError(
                 f"{spec.kind} cannot build {spec.name} at {spec.image_size} px: {error} "
-                "Change --arch or --image-size."
+                f"Try --image-size {usual_image_size(spec)}."
             ) from None
         self._modules, self._parameters = model._modules, model._parameters
         self._buffers = model._buffers
@@ -73,6 +78,25 @@ class Baseline(Network):
             name for name, layer in self.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)
         ]
         return layers[-1:]
+
+    @torch.no_grad()
+    def size_fault(self, side: int) -> str | None:
+        """Return why the network cannot take images of `side` pixels, or None if it can."""
+        training, device = self.training, next(self.parameters()).device
+        try:
+            self.eval()(torch.zeros(1, 3, side, side, device=device))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            return f"{self.spec.name} cannot take {side} px images ({cause})"
+        finally:
+            self.train(training)
+        return None
+
+    def check_image_size(self) -> None:
+        """Raise a ModelError if the network cannot take images of the size in its spec."""
+        fault = self.size_fault(self.spec.image_size)
+        if fault:
+            raise ModelError(f"{fault}. Try --image-size {usual_image_size(self.spec)}.")
 
     def forward(self, images: Tensor, keep_mask: Tensor | None = None) -> tuple[Tensor, None]:
         return self._wrapped[0](

@@ -1,8 +1,9 @@
 """Decodes and preprocesses images for evaluation, for both the data loaders and `load_network`."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -64,6 +65,21 @@ def decode_to_rgb(image: Image.Image, exif: bool) -> Image.Image:
     return image if transpose is None else image.transpose(transpose)
 
 
+@cache
+def _timm_transform(settings: "Preprocessing") -> Any:
+    """Return timm's evaluation transform, which turns a Pillow image into a uint8 CHW tensor."""
+    from timm.data import create_transform  # Slow to import, and an optional dependency.
+
+    return create_transform(
+        settings.image_size,
+        crop_pct=settings.crop_pct,
+        crop_mode=settings.crop_mode,
+        interpolation=settings.interpolation,
+        mean=settings.mean,  # The colour of a border.
+        normalize=False,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
     """A callable that resizes, crops and normalises an image to make a network's input tensor.
@@ -72,11 +88,19 @@ class Preprocessing:
     """
 
     image_size: int = 224
-    resize: int = 256  # The short side, before the centre crop.
+    resize: int = 256  # The length to which `crop_mode` resizes, before the centre crop.
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     exif: bool = True  # Whether to rotate images upright by their EXIF tag.
     interpolation: str = "bilinear"  # Pillow's name of the filter used for resizing.
+    # As in timm: "center" resizes the short side, "squash" both sides, and "border" the long side.
+    crop_mode: str = "center"
+    crop_pct: float | None = None  # timm's ratio of `image_size` to `resize`, if timm set that.
+
+    @property
+    def needs_timm(self) -> bool:
+        """Whether images need more than torchvision's usual resize and centre crop."""
+        return self.crop_mode != "center" or (self.crop_pct or 1) > 1
 
     @staticmethod
     def default_resize(image_size: int, small: bool) -> int:
@@ -89,18 +113,22 @@ class Preprocessing:
 
     def with_image_size(self, image_size: int, small: bool) -> "Preprocessing":
         """Return a copy that crops to `image_size`, with the resize length scaled in proportion."""
+        if self.crop_pct:
+            return replace(self, image_size=image_size, resize=int(image_size / self.crop_pct))
         has_usual_ratio = self.resize == self.default_resize(self.image_size, small)
         scaled = image_size * self.resize // self.image_size
         resize = self.default_resize(image_size, small) if has_usual_ratio else scaled
         return replace(self, image_size=image_size, resize=resize)
 
     def resize_and_crop(self, image: Image.Image) -> np.ndarray:
-        """Resize an image's short side to `self.resize`, and return the centre crop as an array.
+        """Resize an image, and return the centre crop as an array.
 
-        The pixels equal those of torchvision's Resize and CenterCrop, so accuracies are comparable
-        with published ones. Only extremely elongated images may differ: to save memory, they are
-        cropped before they are resized.
+        The pixels equal those of torchvision's Resize and CenterCrop, or of timm's transform, so
+        accuracies are comparable with published ones. Only extremely elongated images may differ:
+        to save memory, they are cropped before they are resized.
         """
+        if self.needs_timm:
+            return _timm_transform(self)(image).permute(1, 2, 0).numpy()
         short, size = min(image.size), self.image_size
         resample = Image.Resampling[self.interpolation.upper()]
         width, height = (int(self.resize * side / short) for side in image.size)

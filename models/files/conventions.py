@@ -5,7 +5,7 @@ from typing import Any
 
 from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.models.timm_models import timm_preprocessing
+from hvdarts.models.timm_models import timm_preprocessing, with_scoring_size
 
 # The mean and standard deviation of each colour channel.
 _CIFAR_10 = (0.49139968, 0.48215827, 0.44653124), (0.24703233, 0.24348505, 0.26158768)
@@ -22,13 +22,18 @@ def stored_classes_and_preprocessing(content: dict[str, Any]) -> tuple[list[str]
 def default_classes_and_preprocessing(spec: NetworkSpec) -> tuple[list[str], Preprocessing]:
     """Return default class names and preprocessing for a checkpoint that stores neither.
 
-    The class names are "0", "1" and so on. A timm model gets timm's preprocessing. Any other
-    network gets the standard ImageNet or CIFAR preprocessing, as in the original DARTS code.
+    The class names are "0", "1" and so on. A timm model gets the preprocessing that timm scores it
+    with. Any other network gets the standard ImageNet or CIFAR preprocessing, as in the original
+    DARTS code.
     """
     numbers = [str(i) for i in range(spec.classes)]
     if spec.kind == "timm":
-        return numbers, replace(timm_preprocessing(spec.name), exif=spec.classes != 1000)
+        settings = timm_preprocessing(spec.name, for_testing=True)
+        if settings.image_size != spec.image_size:
+            settings = with_scoring_size(settings, spec.name, spec.image_size)
+        return numbers, replace(settings, exif=spec.classes != 1000)
     if spec.network != "cifar":
-        return numbers, Preprocessing(exif=spec.classes != 1000)
+        settings = Preprocessing(exif=spec.classes != 1000)
+        return numbers, settings.with_image_size(spec.image_size, small=False)
     mean, std = _CIFAR_100 if spec.classes == 100 else _CIFAR_10
     return numbers, Preprocessing(image_size=32, resize=32, mean=mean, std=std)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hvdarts.models.baselines import Baseline
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import ModelError, WarningText
 from hvdarts.models.files.class_names import imagenet_names, readable_names
@@ -17,6 +18,7 @@ from hvdarts.models.files.migration import read_content
 from hvdarts.models.files.onnx_network import OnnxNetwork
 from hvdarts.models.files.recognition import first_mismatch, recognise_network
 from hvdarts.models.files.storage import is_hvdarts_file
+from hvdarts.models.files.timm_weights import resize_timm_weights
 from hvdarts.models.files.weights import StateDict, find_weights, listed_classes
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.networks import Network
@@ -54,6 +56,23 @@ class StoredNetwork:
         network = build_network(self.spec)
         network.load_state_dict(network.state_dict() | self.state)
         return network.eval()
+
+    def with_image_size(self, size: int) -> "StoredNetwork":
+        """Return a copy for images of `size` pixels. timm resamples any position embedding.
+
+        Raise a ModelError if a torchvision or timm model cannot take that size.
+        """
+        spec, state, before = replace(self.spec, image_size=size), self.state, self.spec.image_size
+        if spec.is_baseline and not self.onnx:
+            if size != before and first_mismatch(spec, state):
+                if spec.kind != "timm":
+                    raise ModelError(
+                        f"These weights of {spec.name} take only {before} px images. Pass "
+                        f"--image-size {before}."
+                    )
+                state = resize_timm_weights(spec, state, (before, before))
+            Baseline(spec).check_image_size()
+        return replace(self, spec=spec, state=state)
 
     def classes_and_preprocessing(self) -> tuple[list[str], Preprocessing]:
         """Return the network's class names and image preprocessing, as stored in its checkpoint.
@@ -149,11 +168,14 @@ def read_checkpoint(
     operations: str | Path | None = None,
     accept_changed_code: bool = False,
     allowed_exports: tuple[str, ...] = (),
+    image_size: int | None = None,
+    needs_classifier: bool = True,
 ) -> StoredNetwork:
     """Read a network's architecture and weights from a checkpoint or an exported model.
 
-    For a checkpoint that hvdarts did not write, `arch` must name the architecture. A .onnx or .pt2
-    file is accepted only if `allowed_exports` lists its suffix.
+    For a checkpoint that hvdarts did not write, `arch` must name the architecture, and `image_size`
+    may give the size that a transformer was built for. A .onnx or .pt2 file is accepted only if
+    `allowed_exports` lists its suffix.
     """
     path, key = split_key(path)
     content, exported = read_content(path), path.suffix in (".onnx", ".pt2")
@@ -165,7 +187,12 @@ def read_checkpoint(
     state, notes = ({}, ()) if exported else find_weights(path, content, key)
     if not is_hvdarts_file(content):
         resolved = None if arch is None else resolve_arch(arch, operations)
-        spec, state = recognise_network(path, state, resolved)
+        spec, state = recognise_network(path, state, resolved, image_size)
+        if needs_classifier and not spec.classes:
+            raise ModelError(
+                f"{path} holds {spec.name} without a classifier layer. Fine-tune it first, with "
+                "train.py --init-from."
+            )
         provenance = Provenance(
             cell=spec.identity, code=spec.code, guessed=("classes", "preprocessing")
         )

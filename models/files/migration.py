@@ -26,6 +26,8 @@ from hvdarts.models.spec import NetworkSpec
 # The release before 0.4.0 recorded one of hvdarts's own modules, with this hash, among the files
 # of a user's --method. Left in, it would look like a change of the user's code.
 _MISRECORDED_MODULE = "c58c5da90b71c4e6fb06dbe41311afc8d91b8ddadd12770c8f4bc41fadba30ba"
+# How images were resized before each of these settings was stored.
+_FIRST_PREPROCESSING = {"interpolation": "bilinear", "crop_mode": "center", "crop_pct": None}
 
 
 def read_content(path: Path) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
     content |= {
         "format_version": FORMAT_VERSION,
         "network": network,
-        "preprocessing": {"interpolation": "bilinear"} | stored["preprocessing"],
+        "preprocessing": _FIRST_PREPROCESSING | stored["preprocessing"],
     }
     if "progress" in content:  # A checkpoint, not an export.
         content.setdefault("command", "search" if content["kind"] == "supernet" else "train")

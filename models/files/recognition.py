@@ -9,11 +9,13 @@ import torch
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import ModelError
 from hvdarts.models.files.pt_darts import from_pt_darts
+from hvdarts.models.files.timm_weights import convert_original_weights
 from hvdarts.models.files.weights import StateDict
 from hvdarts.models.genotype.arch import ResolvedArch
 from hvdarts.models.genotype.catalog import canonical_name, cell_names, named_cells
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.timm_models import timm_config, timm_preprocessing
 
 _FAIRDARTS_KEY = re.compile(r"cells\.(\d+)\._ops\.(\d+)\.(\d+)\.(\d+)\.(.+)")
 
@@ -47,21 +49,16 @@ def _infer_darts_shape(state: StateDict) -> NetworkSpec | None:
 
 
 def _spec_for(arch: ResolvedArch, shape: NetworkSpec | None, state: StateDict) -> NetworkSpec:
-    """Return a spec for building the architecture `arch` so that it fits the state dict `state`.
+    """Return a spec for building the cells of `arch` so that they fit the state dict `state`.
 
-    `shape` gives a DARTS network's width, depth and class count. It is ignored for torchvision and
-    timm models.
+    `shape` gives the network's width, depth and class count.
     """
-    if arch.cells is not None:
-        shape = shape or NetworkSpec(name="", cells=None)
-        spec = replace(shape, name=arch.name, cells=arch.cells, operations=arch.operations)
-        if arch.operations and spec.variant == "pool_bn":  # It may be a user-defined BatchNorm.
-            fitting = (replace(spec, variant=variant) for variant in ("plain", "aux_bn"))
-            return next((other for other in fitting if not first_mismatch(other, state)), spec)
-        return spec
-    spec = NetworkSpec(kind=arch.kind, name=arch.name)
-    head = state.get(f"{build_network(spec).head_names()[-1]}.weight")
-    return spec if head is None else replace(spec, classes=len(head))
+    shape = shape or NetworkSpec(name="", cells=None)
+    spec = replace(shape, name=arch.name, cells=arch.cells, operations=arch.operations)
+    if arch.operations and spec.variant == "pool_bn":  # It may be a user-defined BatchNorm.
+        fitting = (replace(spec, variant=variant) for variant in ("plain", "aux_bn"))
+        return next((other for other in fitting if not first_mismatch(other, state)), spec)
+    return spec
 
 
 def _expected_state_dict(spec: NetworkSpec) -> StateDict:
@@ -130,7 +127,7 @@ def _arch_hint(shape: NetworkSpec | None, state: StateDict) -> str:
     fit them.
     """
     if shape is None:
-        return "It holds no DARTS network; for a torchvision classifier, give its name (resnet18)."
+        return "It holds no DARTS network; give a classifier's name, as in resnet18 or timm/NAME."
     if any(
         re.search(r"^_?(alpha|arch_param)|\.(_ops|dag\.\d+)\.\d+\._ops\.", key) for key in state
     ):
@@ -149,14 +146,45 @@ def _arch_hint(shape: NetworkSpec | None, state: StateDict) -> str:
     return f"Known cells that fit its tensors: {', '.join(fitting)}. Other wirings may fit too."
 
 
+def _recognise_baseline(
+    path: Path, state: StateDict, arch: ResolvedArch, image_size: int | None
+) -> tuple[NetworkSpec, StateDict]:
+    """Return the spec and state dict of a torchvision or timm model; see `recognise_network`."""
+    is_timm = arch.kind == "timm"
+    usual_size = timm_preprocessing(arch.name, for_testing=True).image_size if is_timm else 224
+    spec = NetworkSpec(kind=arch.kind, name=arch.name, image_size=usual_size)
+    head = state.get(f"{build_network(spec).head_names()[-1]}.weight")
+    if head is not None:
+        spec = replace(spec, classes=len(head))
+    elif is_timm:  # Self-supervised weights have no classifier.
+        spec = replace(spec, classes=0)
+    # A transformer's position embedding may have been trained for the size that the user gives.
+    requested = replace(spec, image_size=image_size or usual_size)
+    if requested != spec and not first_mismatch(requested, state):
+        return requested, state
+    mismatch = first_mismatch(spec, state)
+    if not mismatch:
+        return spec, state
+    if is_timm and state.keys() != _expected_state_dict(spec).keys():
+        converted = convert_original_weights(spec, state)
+        if converted:
+            return converted
+    advice = "Give the name of the model that it was saved from."
+    if is_timm and timm_config(arch.name).fixed_input_size:
+        advice += f" If that was trained at another size than {usual_size} px, pass --image-size."
+    if _infer_darts_shape(state):
+        advice = _arch_hint(_infer_darts_shape(state), state)
+    raise ModelError(f"{path} does not fit --arch {spec.name}: {mismatch}. {advice}")
+
+
 def recognise_network(
-    path: Path, state: StateDict, arch: ResolvedArch | None
+    path: Path, state: StateDict, arch: ResolvedArch | None, image_size: int | None = None
 ) -> tuple[NetworkSpec, StateDict]:
     """Check that the weights in a third-party checkpoint fit the architecture `arch`.
 
     Return (network spec, state dict). The spec's width, depth and class count are inferred from the
     weights, and the state dict's keys are renamed to those of hvdarts. Raise a ModelError if `arch`
-    is None or does not fit.
+    is None or does not fit. `image_size` is the value of --image-size, if the user gave one.
     """
     state = from_pt_darts(path, state)
     shape = _infer_darts_shape(state)
@@ -164,6 +192,8 @@ def recognise_network(
         raise ModelError(
             f"{path} does not record its cell, so name it with --arch. {_arch_hint(shape, state)}"
         )
+    if arch.cells is None:
+        return _recognise_baseline(path, state, arch, image_size)
     spec = _spec_for(arch, shape, state)
     renamed = _convert_fairdarts_keys(spec, state)
     mismatch = first_mismatch(spec, renamed)

@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 from hvdarts.models.errors import ModelError
 from hvdarts.models.files.unpickling import UnsafePickle, load_as_data
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_KEY = "hvdarts"  # Exports describe themselves in JSON under this key.
 _CHECKSUM_PREFIX = b"hvdarts sha256 "
 _CHECKSUM_BYTES = len(_CHECKSUM_PREFIX) + 64

@@ -17,7 +17,7 @@ from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.ops.user_file import OperationsFile, read_operations
 from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.models.timm_models import TIMM_PREFIX, timm_config
+from hvdarts.models.timm_models import TIMM_PREFIX, is_timm_model, timm_config
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,10 @@ def _read_arch(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
         return _parse_arch(text, Path(text), None, user_operations)
     if os.path.isfile(file):
         return _parse_arch(text, Path(file), pick, user_operations)
-    if text.lower().startswith(TIMM_PREFIX) and not os.path.isdir(text):
-        timm_config(text.lower())
-        return ResolvedArch(text.lower(), None)
+    timm_name = None if os.path.isdir(text) else _timm_name(text)
+    if timm_name:
+        timm_config(timm_name)
+        return ResolvedArch(timm_name, None)
     if re.search(r"[({\[|]", text) and not os.path.isdir(text):
         return _parse_arch(text, None, None, user_operations)
     names |= {name: name for name in torchvision_model_names()}
@@ -106,6 +107,8 @@ def _read_arch(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
         return ResolvedArch(text.lower(), None)
     if os.path.isdir(text):
         return _from_folder(text, user_operations)
+    if is_timm_model(text.lower()):
+        raise ModelError(f"--arch {text} is a model of timm. Write {TIMM_PREFIX}{text.lower()}.")
     close = [names[name] for name in difflib.get_close_matches(text[:80].lower(), names)]
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
     raise ModelError(
@@ -113,6 +116,27 @@ def _read_arch(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
         "genotypes.py, a torchvision classifier, timm/NAME, Genotype(...) text, a NAS-Bench-201 "
         "string in quotes, a file that holds one, or a search's folder."
     )
+
+
+def _timm_name(text: str) -> str | None:
+    """Return "timm/NAME" if `text` names a timm model, or None if it names something else.
+
+    Besides timm/NAME, timm's own forms hf-hub:timm/NAME and NAME.TAG are taken. For its other
+    sources, raise a ModelError that gives the flags to use.
+    """
+    name = re.sub(f"^hf[-_]hub:(?={TIMM_PREFIX})", "", text.lower())
+    if name.startswith(TIMM_PREFIX):
+        return name
+    if re.match("(hf[-_]hub|local-dir):", name):
+        source, _, place = text.partition(":")
+        first = "" if name.startswith("local-dir") else "Download that repository into a FOLDER. "
+        raise ModelError(
+            f"--arch takes only the models in timm's registry, and not {source}: sources. {first}"
+            f"Pass --arch {TIMM_PREFIX}NAME --init-from {'FOLDER' if first else place[:200]}"
+            "/model.safetensors, without --pretrained. NAME is the architecture in the folder's "
+            "config.json, followed by a dot and its tag."
+        )
+    return TIMM_PREFIX + name if "." in name and is_timm_model(name) else None
 
 
 def _from_folder(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:

@@ -40,7 +40,7 @@ def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
 
 
 def with_source_crop(experiment: Experiment, source: Preprocessing) -> Experiment:
-    """Return the run settings `experiment` with a pretrained model's resizing and interpolation.
+    """Return the run settings `experiment` with a pretrained model's way of resizing images.
 
     `source` is the pretrained model's preprocessing. Nothing changes unless the network is from
     timm or torchvision.
@@ -48,9 +48,9 @@ def with_source_crop(experiment: Experiment, source: Preprocessing) -> Experimen
     current, is_cifar = experiment.preprocessing, experiment.network.network == "cifar"
     if not experiment.network.is_baseline:
         return experiment
-    # No option holds these two settings, so `inherited_options` cannot pass them on.
-    resize = source.with_image_size(current.image_size, is_cifar).resize
-    settings = replace(current, resize=resize, interpolation=source.interpolation)
+    # No option holds the resize settings, so `inherited_options` cannot pass them on.
+    resized = source.with_image_size(current.image_size, is_cifar)
+    settings = replace(resized, mean=current.mean, std=current.std, exif=current.exif)
     return replace(experiment, preprocessing=settings)
 
 
@@ -93,28 +93,36 @@ def inherit_provenance(provenance: Provenance, source: StoredNetwork) -> Provena
     )
 
 
+def _classifier_rows(trained: TrainedModel, classes: list[str]) -> list[int] | None:
+    """Return the output of `trained` for each of `classes`, or None if its classes are others."""
+    stored = trained.stored
+    known = trained.classes if stored.has_class_names else stored.listed_classes
+    if known is None:  # 1,000 unnamed classes are ImageNet's.
+        return list(range(1000)) if len(trained.classes) == len(classes) == 1000 else None
+    if are_same_classes(known, classes):
+        return list(range(len(classes)))
+    rows = {name: row for row, name in enumerate(known)}
+    return [rows[name] for name in classes] if rows.keys() == set(classes) else None
+
+
 def select_initial_weights(
     trained: TrainedModel, network: Network, classes: list[str], path: str
 ) -> tuple[dict[str, Tensor], str]:
     """Return the pretrained tensors to load into `network` for fine-tuning, and a note to print.
 
-    The classifier's tensors are included only if `trained` has the same classes as `classes`. The
-    auxiliary head may be missing from `trained`. Raises a UsageError if any other tensor of
-    `network` is missing from `trained`, or has another shape there.
+    The classifier's tensors are included only if `trained` has the same classes as `classes`, in
+    any order. The auxiliary head may be missing from `trained`. Raises a UsageError if any other
+    tensor of `network` is missing from `trained`, or has another shape there.
     """
-    target, state = network.state_dict(), trained.stored.state
+    target, rows = network.state_dict(), _classifier_rows(trained, classes)
+    state = trained.stored.with_image_size(network.spec.image_size).state
     heads = tuple(f"{name}." for name in network.head_names())
-    has_class_names = trained.stored.has_class_names
-    unnamed_imagenet = not has_class_names and len(trained.classes) == len(classes) == 1000
-    keeps_head = unnamed_imagenet or (
-        has_class_names and are_same_classes(trained.classes, classes)
-    )
     kept = {
-        key: value
+        key: value[rows] if key.startswith(heads) else value
         for key, value in state.items()
         if key in target
         and target[key].shape == value.shape
-        and (keeps_head or not key.startswith(heads))
+        and (rows or not key.startswith(heads))
     }
     optional = (*heads, "auxiliary_head.")
     for key in target.keys() - kept.keys():
@@ -123,11 +131,7 @@ def select_initial_weights(
                 f"--init-from {path} has no weights for this network's {key}. Leave out the flags "
                 "that change its shape (--init-channels, --layers, --network, --variant)."
             )
-    head = (
-        "its classifier too"
-        if keeps_head
-        else f"the classifier is new, for {len(classes):,} classes"
-    )
+    head = "its classifier too" if rows else f"the classifier is new, for {len(classes):,} classes"
     note = f"Starting from {path}: kept {len(kept):,} of its {len(state):,} tensors; {head}"
     if network.spec.auxiliary and not trained.stored.spec.auxiliary:
         note += "; the auxiliary head is new"

@@ -22,11 +22,13 @@ from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.models.build import build_network
 from hvdarts.models.files.loading import attach_operations, read_checkpoint
 from hvdarts.models.files.recognition import first_mismatch
+from hvdarts.models.files.storage import is_hvdarts_file
+from hvdarts.models.files.timm_weights import fetch_pretrained_weights
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.ops.user_file import read_operations
 from hvdarts.models.provenance import HELD_OUT, UsedImages
 from hvdarts.models.spec import NetworkSpec
-from hvdarts.models.timm_models import fetch_pretrained_weights, timm_preprocessing
+from hvdarts.models.timm_models import timm_preprocessing
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.training.start.external_run import (
     convert_checkpoint,
@@ -72,8 +74,18 @@ class StartingPoint:
 
 def _read_init_from(request: RunRequest) -> TrainedModel:
     """Read the checkpoint or exported model that --init-from names."""
-    path, accepted = str(request.merged.init_from), request.merged.accept_changed_code
-    return read_trained_model(path, request.user_values.get("arch"), request.operations, accepted)
+    trained = read_trained_model(
+        str(request.merged.init_from),
+        request.user_values.get("arch"),
+        request.operations,
+        request.merged.accept_changed_code,
+        image_size=request.user_values.get("image_size"),
+        needs_classifier=False,
+    )
+    spec = trained.stored.spec
+    if spec.kind == "timm" and not is_hvdarts_file(trained.stored.content):
+        return replace(trained, preprocessing=timm_preprocessing(spec.name))  # As for a download.
+    return trained
 
 
 def _start_from_checkpoint(request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
@@ -92,10 +104,12 @@ def _start_from_checkpoint(request: RunRequest, dataset: Dataset, workers: int) 
     return StartingPoint(experiment, (*trained.stored.notes, *notes, note), weights)
 
 
-def _start_from_pretrained(request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
+def _start_from_pretrained(
+    request: RunRequest, dataset: Dataset, workers: int, fetch: bool
+) -> StartingPoint:
     """Return the settings and initial weights of a run that fine-tunes a timm model.
 
-    The pretrained weights are downloaded through timm.
+    The pretrained weights are downloaded through timm, unless `fetch` is false.
     """
     arch = resolve_arch(extract_options(CellOptions, request.merged).arch, request.operations)
     if arch.kind != "timm" or request.merged.init_from:
@@ -107,8 +121,8 @@ def _start_from_pretrained(request: RunRequest, dataset: Dataset, workers: int) 
     settings, spec = timm_preprocessing(arch.name), NetworkSpec(kind=arch.kind, name=arch.name)
     request = replace(request, inherited=inherited_options(spec, settings))
     experiment, notes = new_experiment(request, dataset, workers)
-    weights = fetch_pretrained_weights(experiment.network)
-    provenance = replace(experiment.provenance, started_from=weights_hash(weights))
+    weights = fetch_pretrained_weights(experiment.network) if fetch else {}
+    provenance = replace(experiment.provenance, started_from=weights_hash(weights) if fetch else "")
     experiment = with_source_crop(replace(experiment, provenance=provenance), settings)
     note = f"Starting from the pretrained {arch.name}, with its preprocessing."
     return StartingPoint(experiment, (*notes, note), weights)
@@ -119,6 +133,8 @@ class TaskSetup:
 
     Other kinds of run, such as an architecture search, subclass this and override what differs.
     """
+
+    fetches_weights = True  # If False, --pretrained downloads nothing, and the run cannot start.
 
     def folder_prefix(self, request: RunRequest) -> str:
         """Return the first part of the default run folder's name: the architecture's name."""
@@ -165,7 +181,7 @@ class TaskSetup:
         scratch.
         """
         if request.user_values.get("pretrained"):
-            return _start_from_pretrained(request, dataset, workers)
+            return _start_from_pretrained(request, dataset, workers, self.fetches_weights)
         if request.merged.init_from:
             return _start_from_checkpoint(request, dataset, workers)
         experiment, notes = new_experiment(request, dataset, workers)
@@ -176,18 +192,23 @@ class TaskSetup:
         self, request: RunRequest, dataset: Dataset, workers: int, path: Path
     ) -> StartingPoint:
         """Return the settings and state with which to resume another program's checkpoint."""
-        stored = read_checkpoint(path, request.user_values.get("arch"), request.operations)
+        arch, size = (request.user_values.get(name) for name in ("arch", "image_size"))
+        stored = read_checkpoint(path, arch, request.operations, image_size=size)
         require_matching_network(path, stored, request, len(dataset.classes))
         if dataset.val_origin == HELD_OUT:
             raise UsageError(
                 f"{path} does not say which images it has trained on, so none can be held out. "
                 "Give the validation images of its own run as --val-dir, with no --val-from-train."
             )
-        request = replace(request, inherited=network_overrides(stored.spec))
-        experiment, notes = new_experiment(request, dataset, workers)
+        spec = stored.spec
+        settings = timm_preprocessing(spec.name) if spec.kind == "timm" else None
+        inherited = inherited_options(spec, settings) if settings else network_overrides(spec)
+        experiment, notes = new_experiment(replace(request, inherited=inherited), dataset, workers)
+        experiment = with_source_crop(experiment, settings) if settings else experiment
         misfit = first_mismatch(experiment.network, stored.state)
         if misfit:
-            raise UsageError(f"{path} does not fit these flags: {misfit}. Leave out --variant.")
+            flag = "--image-size" if spec.is_baseline else "--variant"
+            raise UsageError(f"{path} does not fit these flags: {misfit}. Leave out {flag}.")
         order = request.merged.class_order
         outputs = match_outputs(dataset.train, stored.spec.classes, None, order, str(path))
         notes = (*stored.notes, *notes, *outputs.notes[len(dataset.train.notes) :])
