@@ -3,10 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
+from hvdarts.models.baselines import Baseline
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import ModelError
 from hvdarts.models.networks import Network
@@ -22,6 +25,21 @@ class NetworkCost:
     mult_adds: int  # Of convolutions and matrix products, without the auxiliary head.
 
 
+def _attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    """Return the FLOPs of attention's two matrix products, given the shapes of its inputs."""
+    return sdpa_flop_count(query, key, value)
+
+
+@torch.enable_grad()  # Otherwise nn.MultiheadAttention runs as one operator, which is not counted.
+def count_mult_adds(module: nn.Module, inputs: Tensor) -> int:
+    """Return the mult-adds of the convolutions and matrix products in one call of `module`."""
+    # torch counts fused attention only on a GPU.
+    on_cpu = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    with FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+        module(inputs)
+    return counter.get_total_flops() // 2
+
+
 def measure_cost(network: Network) -> NetworkCost:
     """Return a network's numbers of parameters and of mult-adds per image.
 
@@ -32,19 +50,13 @@ def measure_cost(network: Network) -> NetworkCost:
     auxiliary = sum(size for name, size in sizes.items() if name.startswith("auxiliary_head."))
     device = next(network.parameters()).device
     image = torch.zeros(1, 3, spec.image_size, spec.image_size, device=device)
+    if isinstance(network, Baseline):
+        network.check_image_size()
     try:
-        with FlopCounterMode(display=False) as counter:
-            network.eval()(image)
-    except (RuntimeError, AssertionError) as error:
-        if not spec.is_baseline:
-            raise
-        raise ModelError(
-            f"{spec.name} cannot take {spec.image_size} px images ({str(error).splitlines()[0]}). "
-            "Try --image-size 224."
-        ) from None
+        mult_adds = count_mult_adds(network.eval(), image)
     finally:
         network.train(training)
-    return NetworkCost(sum(sizes.values()) - auxiliary, auxiliary, counter.get_total_flops() // 2)
+    return NetworkCost(sum(sizes.values()) - auxiliary, auxiliary, mult_adds)
 
 
 def parse_budget(text: str, flag: str = "--max-mult-adds") -> int:
