@@ -252,12 +252,15 @@ def test_unusable_kernels_make_auto_warn_once_and_fused_fail(
     assert capsys.readouterr().err.count("Triton is not installed") == 1
     for extra_flags, cause in (
         ([], "Triton is not installed"),
-        (["--arch", "resnet18"], "resnet18 has no cells"),
         (["--compile"], "--compile works on torch's layers"),
     ):
         assert cause in error_message_of(
             capsys, train.main, *flags, "--kernels", "fused", *extra_flags
         )
+    baseline = ["--arch", "resnet18", "--image-size", 32, "--data", photos, "--no-cuda"]
+    assert "resnet18 has no cells" in error_message_of(
+        capsys, train.main, *baseline, "--global-batch-size", 12, "--kernels", "fused"
+    )
     monkeypatch.setattr(choice, "INTERPRETED", False)
     as_on_a_gpu.gpu = None
     assert "TRITON_INTERPRET=1" in error_message_of(

@@ -11,6 +11,7 @@ from hvdarts.config.resuming import FirstLaunch
 from hvdarts.loaders.batches.settings import Preprocessing
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.data_provenance import record_dataset
+from hvdarts.models.baselines import Baseline
 from hvdarts.models.build import build_network, check_user_operations
 from hvdarts.models.cost import NetworkCost, max_width_for_budget, measure_cost
 from hvdarts.models.genotype.arch import ResolvedArch, resolve_arch
@@ -19,6 +20,12 @@ from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runtime.shared_data import dataset_traits
+from hvdarts.training.start.baseline_options import (
+    BASELINE_VALUES,
+    check_growing_images,
+    chosen_values,
+    refuse_cell_options,
+)
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 
@@ -87,6 +94,9 @@ def new_experiment(
     """
     stated, classes = extract_options(CellOptions, request.merged), len(dataset.classes)
     arch = resolve_arch(stated.arch, request.operations)
+    if arch.cells is None:
+        refuse_cell_options(NetworkSpec(kind=arch.kind, name=arch.name), chosen_values(request))
+        request = replace(request, inherited=request.inherited | BASELINE_VALUES)
     if stated.max_mult_adds:
         if "init_channels" in request.flags or "init_channels" in request.inherited:
             raise UsageError(
@@ -100,7 +110,10 @@ def new_experiment(
     options = replace(options, arch=arch.text())
     spec = network_spec(options, arch, classes)
     check_user_operations(spec)
-    cost = measure_cost(build_network(spec))
+    network = build_network(spec)
+    cost = measure_cost(network)
+    if isinstance(network, Baseline):
+        check_growing_images(network, options)
     experiment = assemble_experiment(
         request, options, spec, cost, dataset, workers, arch.provenance
     )
