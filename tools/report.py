@@ -9,16 +9,15 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdarts.runfolder.ownership import check_output_path
+from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.comparison.formats import to_csv, to_latex, to_markdown, to_text
 from hvdarts.tools.comparison.groups import group_seeds
 from hvdarts.tools.comparison.page import to_html
-from hvdarts.tools.comparison.recognition import REPORT
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import make_table
 from hvdarts.utils.errors import UsageError, printable
-from hvdarts.utils.files import write_result
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import OptionParser, option
 
 RENDERERS = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex, ".html": to_html}
@@ -31,6 +30,7 @@ class ReportOptions:
         "Ends in .md, .csv, .tex or .html. Default: print it; Markdown when piped.",
         metavar="FILE",
     )
+    overwrite: bool = option(False, OVERWRITE_HELP)
     group: bool = option(True, "Put the seeds of one experiment in one row.")
     columns: str | None = option(
         None, "Show only these columns, by their CSV names.", metavar="A,B"
@@ -49,8 +49,10 @@ def report(folders: list[str], options: ReportOptions) -> None:
         raise UsageError(f"--output {options.output} must end in .md, .csv, .tex or .html.")
     if not folders:
         raise UsageError("Give one or more run folders: hvdarts report runs/*")
-    if options.output:
-        check_output_path(Path(options.output), "--output", kind=REPORT)
+    output = None
+    if options.output is not None:
+        output = OutputFile(Path(options.output), "report", overwrite=options.overwrite)
+        output.check()
     runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
     groups = group_seeds(runs) if options.group else [[run] for run in runs]
     table = make_table(
@@ -62,10 +64,10 @@ def report(folders: list[str], options: ReportOptions) -> None:
         latency=options.latency,
     )
     text = RENDERERS[suffix](table)
-    if options.output is None:
+    if output is None:
         print(to_text(table) if sys.stdout.isatty() else text, end="")
     else:
-        write_result(Path(options.output), text)
+        output.write(text)
         print(printable(f"Wrote {options.output}."))
 
 

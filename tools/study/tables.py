@@ -3,28 +3,30 @@
 from dataclasses import replace
 from pathlib import Path
 
-from hvdarts.runfolder.ownership import check_output_path
+from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.tools.comparison.columns import LATENCY
 from hvdarts.tools.comparison.control import is_tested
 from hvdarts.tools.comparison.formats import to_csv, to_latex, to_text
 from hvdarts.tools.comparison.groups import group_seeds
 from hvdarts.tools.comparison.page import to_html
-from hvdarts.tools.comparison.recognition import REPORT
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import ReportTable, make_table
 from hvdarts.tools.study.plan import StudyPlan
-from hvdarts.utils.files import write_result
 
 PAGE, LATEX, CSV = RESULT_FILES = ("report.html", "table.tex", "table.csv")
 
 
-def require_outputs(folder: Path) -> None:
+def _result_file(path: Path, overwrite: bool) -> OutputFile:
+    return OutputFile(path, "report", "--save", overwrite)
+
+
+def require_outputs(folder: Path, overwrite: bool = False) -> None:
     """Raise a UsageError unless report.html, table.tex and table.csv can be written in `folder`.
 
-    An existing file of such a name counts as writable only if hvdarts wrote it.
+    Without `overwrite`, an existing file is replaced only if hvdarts wrote it and it is unchanged.
     """
     for name in RESULT_FILES:
-        check_output_path(folder / name, "--save", kind=REPORT)
+        _result_file(folder / name, overwrite).check()
 
 
 def _paper_columns(full: ReportTable) -> str:
@@ -42,7 +44,7 @@ def _paper_columns(full: ReportTable) -> str:
     return ",".join(name for name in wanted if name in names)
 
 
-def write_tables(plan: StudyPlan) -> str | None:
+def write_tables(plan: StudyPlan, overwrite: bool = False) -> str | None:
     """Write the study's results as HTML, LaTeX and CSV; return a summary table for the terminal.
 
     Write nothing and return None if no training has finished.
@@ -64,8 +66,9 @@ def write_tables(plan: StudyPlan) -> str | None:
     if missing:
         line = f"The study is not finished: {missing:,} of its trainings are not in this table."
         full, short = (replace(table, remarks=(line,)) for table in (full, short))
-    require_outputs(plan.folder)
-    write_result(plan.folder / PAGE, to_html(full, short))
-    write_result(plan.folder / LATEX, to_latex(short))
-    write_result(plan.folder / CSV, to_csv(make_table(groups, for_csv=True, latency=with_latency)))
+    for_csv = make_table(groups, for_csv=True, latency=with_latency)
+    texts = {PAGE: to_html(full, short), LATEX: to_latex(short), CSV: to_csv(for_csv)}
+    require_outputs(plan.folder, overwrite)
+    for name, text in texts.items():
+        _result_file(plan.folder / name, overwrite).write(text)
     return to_text(short)
