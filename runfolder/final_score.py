@@ -22,15 +22,19 @@ class FinalScore:
     epoch: int  # The epoch of the checkpoint that was scored, counted from 1.
     step: int
     chose_epoch: bool  # Whether these are also the validation images, which chose the best epoch.
+    # A hash of the test images and their labels. Earlier releases did not record it.
+    image_set: str = ""
+    data_changed: bool = False  # Some of the images that the run held out for testing were missing.
 
 
 def read_final_score(folder: Path) -> FinalScore | None:
     """Return the score in a run folder's test.json, or None if the file is missing or malformed."""
     try:
         values = json.loads((folder / FINAL_SCORE_FILE).read_bytes())
-        entries = {field.name: values[field.name] for field in fields(FinalScore)}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        names = (field.name for field in fields(FinalScore))
+        score = FinalScore(**{name: values[name] for name in names if name in values})
+    except (OSError, ValueError, TypeError, RecursionError):
         return None
     types = get_type_hints(FinalScore)
-    has_right_types = all(isinstance(value, types[name]) for name, value in entries.items())
-    return FinalScore(**entries) if has_right_types else None
+    has_right_types = all(isinstance(value, types[name]) for name, value in vars(score).items())
+    return score if has_right_types else None
