@@ -55,7 +55,11 @@ def read_for_inference(options: InferOptions) -> TrainedModel:
         raise UsageError("Name the network with --checkpoint FILE, such as a model_best.pth.tar.")
     operations_options = options.operations, options.accept_changed_code
     trained = read_trained_model(
-        options.checkpoint, options.arch, *operations_options, takes=(".onnx",)
+        options.checkpoint,
+        options.arch,
+        *operations_options,
+        takes=(".onnx",),
+        image_size=options.image_size,
     )
     same_size = options.image_size in (None, trained.preprocessing.image_size)
     if trained.stored.onnx and (options.features or options.fold is False or not same_size):

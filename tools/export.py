@@ -171,13 +171,15 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
     file = OutputFile(output, "export", overwrite=options.overwrite, inputs=inputs)
     file.check()
     trained = read_trained_model(
-        checkpoint, options.arch, options.operations, options.accept_changed_code
+        checkpoint,
+        options.arch,
+        options.operations,
+        options.accept_changed_code,
+        image_size=options.image_size,
     )
     trained = trained.with_normalisation(mean=options.mean, std=options.std).with_image_settings(
         options.image_size, None
     )
-    spec = replace(trained.stored.spec, image_size=trained.preprocessing.image_size)
-    trained = replace(trained, stored=replace(trained.stored, spec=spec))
     for note in trained.notes:
         print(printable(note))
     network = trained.stored.build()
