@@ -5,15 +5,17 @@ import math
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hvdarts.inference.evaluation import AfterRound, Evaluator, Score, score_warning
-from hvdarts.inference.session import InferenceContext
+from hvdarts.exchange.world import World
+from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
+from hvdarts.inference.options import InferOptions
+from hvdarts.inference.session import InferenceContext, output_files
+from hvdarts.inference.trained_model import TrainedModel
 from hvdarts.loaders.batches.worker import DAMAGED_LABEL
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, ImageSource
@@ -28,25 +30,24 @@ from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.shared_data import data_paths, open_on_all_ranks, require_same_data
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.files import write_result
 from hvdarts.utils.options import flag_name, format_value
 
 MAX_CONFUSED_PAIRS = 10  # --per-class lists this many pairs of confused classes.
 
 
-def _paths_as_in_training(session: InferenceContext) -> DataPaths:
+def _paths_as_in_training(options: InferOptions, trained: TrainedModel) -> DataPaths:
     """Return the data set's paths, with the train/validation split settings from the checkpoint.
 
     Scoring then sees the same split as training did. Raises a SharedError if a flag such as
     --val-fraction contradicts the stored settings.
     """
-    paths, stored = data_paths(session.options), session.trained.stored.provenance.splits.reading
+    paths, stored = data_paths(options), trained.stored.provenance.splits.reading
     for name in ("val_fraction", "train_fraction", "val_from_train"):
         given = getattr(paths, name)
         if given not in (stored.get(name, given), getattr(DataPaths, name)):
             raise SharedError(
                 f"{flag_name(name)} was {format_value(stored[name])} in the run of "
-                f"{session.options.checkpoint}, and the data must be split the same way. Leave the "
+                f"{options.checkpoint}, and the data must be split the same way. Leave the "
                 "flag out."
             )
     names = ("val_fraction", "classes", "train_fraction", "val_from_train")
@@ -54,13 +55,12 @@ def _paths_as_in_training(session: InferenceContext) -> DataPaths:
     return replace(paths, **kept, class_order=stored.get("class_order"))
 
 
-def open_split_to_score(session: InferenceContext) -> ScoringSplit:
+def open_split_to_score(options: InferOptions, trained: TrainedModel, world: World) -> ScoringSplit:
     """Open the data split that --split names, and return its images and labels.
 
     The labels are renumbered to match the order of the network's outputs. All ranks must call this.
     """
-    options, trained, paths = session.options, session.trained, _paths_as_in_training(session)
-    provenance = trained.stored.provenance
+    paths, provenance = _paths_as_in_training(options, trained), trained.stored.provenance
 
     def labelled(source: ImageSource) -> ImageSource:
         if options.classes is not None:
@@ -96,9 +96,9 @@ def open_split_to_score(session: InferenceContext) -> ScoringSplit:
                     return matched(other, index)
             raise
 
-    scored = open_on_all_ranks(session.world, paths, read)
+    scored = open_on_all_ranks(world, paths, read)
     source = scored.source
-    require_same_data(session.world, paths, Dataset("", source, source), f"{len(source):,} images")
+    require_same_data(world, paths, Dataset("", source, source), f"{len(source):,} images")
     return scored
 
 
@@ -175,11 +175,13 @@ def score_split(
             raise SharedError(data_error)
         return None
     outputs = len(source.used_classes() if options.outputs == "present" else source.classes)
-    warning = score_warning(split_score.top1, split_score.loss, split_score.images, outputs)
+    warning = split_score.warning(outputs)
     if warning:
         log.warn(warning)
     result: dict[str, Any] = asdict(split_score) | {"split": options.split}
     result["loss"] = split_score.loss if math.isfinite(split_score.loss) else None
+    if scored.identity:
+        result["image_set"] = scored.identity
     if len(source.used_classes()) < len(source.classes):
         result["outputs"] = options.outputs
     if scored.data_changed:
@@ -208,13 +210,12 @@ def score_checkpoint(session: InferenceContext) -> None:
     With --output, the result is also written to that JSON file.
     """
     options, world = session.options, session.world
-    scored = score_split(session, open_split_to_score(session), lambda done, total: False)
+    split = open_split_to_score(options, session.trained, world)
+    scored = score_split(session, split, lambda done, total: False)
     assert scored, "nothing asks it to stop"
     split_score, result = scored
     of_split = f" of the {SPLIT_NAMES[options.split]} split" if options.split != "val" else ""
     session.log.info(f"{options.checkpoint}: {split_score}{of_split}")
-    output = options.output
+    output = output_files(options).get("--output")
     if output:
-        run_on_rank_0(
-            world, lambda: write_result(Path(output), json.dumps(result, indent=2) + "\n")
-        )
+        run_on_rank_0(world, lambda: output.write(json.dumps(result, indent=2) + "\n"))

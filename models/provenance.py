@@ -16,6 +16,7 @@ ImageHashes = np.ndarray  # One 64-bit hash for each image, of its name or of it
 NO_HASHES: ImageHashes = np.zeros(0, np.int64)
 HELD_OUT = "held out of train"  # The origin of a split that was taken from the training images.
 BY_RANK, BY_NAME = 1, 2  # The two rules for choosing held-out images. New runs use BY_NAME.
+IMAGENET = "ImageNet"  # A public data set that pretrained weights have learnt.
 # The options that determine how the data set is read and split.
 SPLIT_OPTIONS = (
     *("val_fraction", "val_from_train", "classes", "train_fraction"),
@@ -33,10 +34,15 @@ class DataRecord:
     """Identifies the data set that a run used, by hashes of its files and by its image counts."""
 
     fingerprint: str = ""  # A hash of the classes, file names and labels.
-    content: str = ""  # A hash of the images' contents.
+    content: str = ""  # A hash of up to 16 KB of each image.
     summary: str = ""
     counts: dict[str, int] = field(default_factory=dict)  # Of "classes", "train" and "val".
     shrunk: str = ""  # How a pack shrank the training images, or "no".
+    whole_content: str = ""  # A hash of all the bytes of the same images.
+
+    def has_other_bytes_than(self, other: "DataRecord") -> bool:
+        """Return whether both records hashed whole images, and those hashes differ."""
+        return len({self.whole_content, other.whole_content} - {""}) == 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,11 +100,13 @@ class UsedImages:
     # For data too large to hash in full.
     sample: ImageHashes = field(default_factory=NO_HASHES.copy)
     unmarked: tuple[LegacySplitRecord, ...] = ()
+    public_sets: tuple[str, ...] = ()  # Data sets known only by name, such as IMAGENET.
 
     def __or__(self, other: "UsedImages") -> "UsedImages":
         hashes = np.union1d(self.contents, other.contents), np.union1d(self.sample, other.sample)
         unique_records = {repr(record): record for record in self.unmarked + other.unmarked}
-        return UsedImages(*hashes, tuple(unique_records.values()))
+        public_sets = tuple(sorted({*self.public_sets, *other.public_sets}))
+        return UsedImages(*hashes, tuple(unique_records.values()), public_sets)
 
     def for_pack(self, pack: str | None) -> "UsedImages":
         """Return a copy for checking whether a packed data set contains any of these images.
@@ -168,7 +176,10 @@ class Provenance:
         A property that is unknown for either run is ignored.
         """
         other_facts = other.facts()
-        return [key for key, text in self.facts().items() if other_facts.get(key, text) != text]
+        names = [key for key, text in self.facts().items() if other_facts.get(key, text) != text]
+        if "pixels" not in names and self.data.has_other_bytes_than(other.data):
+            names.append("pixels")
+        return names
 
     def warnings(self) -> list[str]:
         """Return the warnings to print with a network's evaluation results.

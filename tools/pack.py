@@ -23,9 +23,11 @@ from safetensors.numpy import save
 
 from hvdarts.config.options import CLASS_FOLDERS, CLASS_ORDERS
 from hvdarts.loaders.files.archives import RangeStore
+from hvdarts.loaders.files.content_hashes import CONTENT, PARTIAL, has_only_partial_hashes
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource, NameList
 from hvdarts.loaders.labels.classes import match_classes
+from hvdarts.loaders.sets.data_provenance import hash_dataset
 from hvdarts.loaders.sets.datasets import SplitPlan, split_dataset
 from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.loaders.sets.layouts.pack import (
@@ -38,7 +40,6 @@ from hvdarts.loaders.sets.layouts.pack import (
     shard_checksums,
     verify_shard,
 )
-from hvdarts.loaders.sets.leakage import hash_dataset
 from hvdarts.loaders.sets.scoring_splits import open_test
 from hvdarts.models.provenance import BY_NAME, HELD_OUT
 from hvdarts.runfolder.log import Log
@@ -71,6 +72,7 @@ class PackOptions:
     class_folders: str | None = option(None, "As for train.py.", choices=CLASS_FOLDERS)
     class_order: str | None = option(None, "As for train.py.", choices=CLASS_ORDERS)
     encoding: str | None = option(None, "As for train.py.", metavar="NAME")
+    overwrite: bool = option(False, "Replace a tar file that the pack has no record of writing.")
 
     @property
     def stored_as(self) -> PackEncoding:
@@ -104,7 +106,7 @@ def _pack_description(dataset: Dataset, paths: DataPaths, options: PackOptions) 
         "long_side": options.stored_as.long_side,
         "quality": options.stored_as.quality,
         "shard_images": options.shard_images,
-        "content": dataset.content_hash,
+        "content": dataset.partial_hash,
         "rule": dataset.split_rule
         if dataset.held_out or not dataset.pack
         else dataset.pack.split_rule,
@@ -220,8 +222,11 @@ def _build_index(shards: list[Shard], listings: list[ShardIndexEntries]) -> byte
         "labels": source.labels.astype(np.int32),
         "ranges": RangeStore.from_spans([shard.path for shard in shards], spans).ranges,
         "sums": np.concatenate(sums),
-        "marks": np.concatenate(hashes),
     }
+    hashes_by_kind = np.concatenate(hashes).T.copy()
+    arrays["marks"] = hashes_by_kind[PARTIAL]
+    if not has_only_partial_hashes(source):
+        arrays["contents"] = hashes_by_kind[CONTENT]
     return save(arrays)
 
 
@@ -286,7 +291,9 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
         if fault:
             raise UsageError(fault)
     with _explaining_write_errors(out), ExitStack() as locks:
-        folder = PackFolder(out, _pack_description(dataset, paths, options), shards)
+        folder = PackFolder(
+            out, _pack_description(dataset, paths, options), shards, options.overwrite
+        )
         begun = (out / DESCRIPTION_FILE).exists()
         if begun:
             locks.enter_context(folder.locked())

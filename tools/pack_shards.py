@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from hvdarts.loaders.files.archives import RangeStore, fast_checksum, file_sha256
+from hvdarts.loaders.files.content_hashes import read_hashes
 from hvdarts.loaders.files.decode import OrientedPixels, damage_reason
 from hvdarts.loaders.files.source import ImagePayload, ImageSource
-from hvdarts.loaders.sets.hashing import hash_contents
 from hvdarts.loaders.sets.layouts.webdataset import list_shard
 from hvdarts.tools.pack_images import PackEncoding
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import open_atomically
 
-# What the index holds for an image besides its name: a terminator, label, range, checksum and hash.
-INDEX_BYTES = 45
+# What the index holds for an image besides its name: terminator, label, range, checksum and hashes.
+INDEX_BYTES = 53
 
 
 def _padded(size: int, unit: int) -> int:
@@ -43,7 +43,7 @@ class ShardIndexEntries(NamedTuple):
 
     spans: bytes  # Where each image lies in the tar file.
     sums: np.ndarray  # A checksum of each stored image.
-    content_hashes: np.ndarray  # A content hash of each source image.
+    hashes: np.ndarray  # The partial hash and the content hash of each source image.
 
 
 def _hash_input(payload: ImagePayload, label: int) -> bytes:
@@ -101,16 +101,6 @@ class Shard:
             source.update(_hash_input(payload, self.source.labels[i]))
         return source.hexdigest() == record.source
 
-    def has_shard_header(self) -> bool:
-        """Return whether the file at `self.path` looks like a tar file from `hvdarts pack`.
-
-        Only the name of the archive's first member is checked.
-        """
-        if not self.path.is_file():
-            return False
-        with self.path.open("rb") as file:
-            return file.read(10) == b"%09d." % self.images.start
-
     def size(self) -> int:
         """Predict the disk space in bytes of this tar file plus its images' index entries."""
         block = tarfile.BLOCKSIZE  # Two headers and a label take one each, and the end takes two.
@@ -125,7 +115,7 @@ class Shard:
         store = RangeStore.from_spans([self.path], [spans])
         pieces = map(store.byte_reader, range(len(self.images)))
         sums = np.array([fast_checksum(read(size, 0)) for size, read in pieces], np.int64)
-        return ShardIndexEntries(spans, sums, hash_contents(self.source, list(self.images)))
+        return ShardIndexEntries(spans, sums, read_hashes(self.source, np.array(self.images)))
 
     def write(self) -> ShardHashes:
         """Write this tar file atomically; return a hash of its source images and its own hash."""

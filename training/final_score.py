@@ -89,7 +89,7 @@ def score_test_split(
         watchdog.expect("opening the test split", slow=True)
         options = _infer_options(experiment.options, folder.path / BEST)
         session = InferenceContext(options, trained, world, machine, watchdog, folder.log)
-        test_split = open_split_to_score(session)
+        test_split = open_split_to_score(options, trained, world)
         scored = score_split(session, test_split, after_round)
         if scored is None:
             return False

@@ -82,9 +82,10 @@ class RangeStore:
         # them, because pread does not move the file position.
         opener = partial(_open_if_unchanged, files, [file.stat() for file in files])
         self._open = lru_cache(max_open_archives())(opener)
-        # For each image of a pack: the `fast_checksum` of its stored bytes, and the content hash of
+        # For each image of a pack: the `fast_checksum` of its stored bytes, and the two hashes of
         # the original image. None means unknown.
         self.image_checksums: np.ndarray | None = None
+        self.partial_hashes: np.ndarray | None = None
         self.content_hashes: np.ndarray | None = None
 
     def byte_reader(self, row: int) -> tuple[int, Callable[[int, int], bytes]]:

@@ -44,18 +44,21 @@ class ListingIndex:
     # and the merging of look-alike labels that a new run gets.
     lenient: bool = False
 
-    def __init__(self, name: str, shared: IndexEntries | None = None) -> None:
+    def __init__(
+        self, name: str, shared: IndexEntries | None = None, writable: bool = True
+    ) -> None:
         """Load a data set's cached file listings from disk.
 
         `name` is any string that identifies the data set, and selects the cache file. `shared`
         holds listings received from another rank, so that this rank need not list the same folders.
+        Unless `writable` is true, nothing is saved to disk.
         """
         name_hash = hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
         self.path = cache_folder() / f"index-v{VERSION}" / name_hash
         self.shared = shared or {}
         self.stored = self._load()
         self.entries: IndexEntries = {}
-        self.changed = False
+        self.writable, self.changed = writable, False
 
     def lookup(self, path: Path, read: Callable[[Path], list[bytes]]) -> list[bytes]:
         """Return the listing of a folder or archive, from the cache or else from `read(path)`.
@@ -86,6 +89,15 @@ class ListingIndex:
         self.entries[key] = self.shared.get(key) or ([], [read()])
         return self.entries[key][1][0]
 
+    def stored_value(self, key: str) -> bytes:
+        """Return what `store_value` last saved under `key`, or no bytes."""
+        return self.stored[key][1][0] if key in self.stored else b""
+
+    def store_value(self, key: str, value: bytes) -> None:
+        """Save `value` in the cache file. It is not sent to other ranks."""
+        self.stored[key], self.changed = ([], [value]), True
+        self.save()
+
     def clear(self) -> None:
         """Delete the cache on disk, so that every folder and archive is listed afresh."""
         # For commands that read every image anyway, and so gain little from the cache.
@@ -95,8 +107,9 @@ class ListingIndex:
 
     def save(self) -> None:
         """Write any new folder and archive listings to the cache file, ignoring write errors."""
-        if not self.changed:
+        if not (self.changed and self.writable):
             return
+        self.changed = False
         entries = self.stored | {key: entry for key, entry in self.entries.items() if entry[0]}
         header = {
             key: [signature, list(map(len, parts))] for key, (signature, parts) in entries.items()

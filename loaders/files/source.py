@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hvdarts.models.provenance import BY_NAME, HeldOutImages, ImageHashes
+from hvdarts.models.provenance import BY_NAME, HeldOutImages
 
 ImagePayload = bytes | np.ndarray  # An encoded image, or uint8 pixels.
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
@@ -86,9 +86,8 @@ class ImageSource:
     store: ImageStore
     rows: np.ndarray | None = None  # The rows of `names` and `store` in use; None for all.
     notes: tuple[str, ...] = ()  # Notes and warnings from reading the split, shown to the user.
-    content_hashes: ImageHashes | None = (
-        None  # Each image's content hash, or 0 if it was not hashed.
-    )
+    # A row for each image, with its partial hash and its content hash. 0 means unknown.
+    hashes: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -103,14 +102,23 @@ class ImageSource:
     def name(self, i: int) -> str:
         return self.names[self.row(i)]
 
+    def encoded_names(self) -> list[bytes]:
+        """Return the file name of every image, as bytes."""
+        if self.rows is None:
+            return self.names.block.split(b"\0")[:-1]
+        ends = self.names.ends
+        starts = np.where(self.rows > 0, ends[self.rows - 1] + 1, 0)
+        spans = zip(starts.tolist(), ends[self.rows].tolist(), strict=True)
+        return [self.names.block[start:end] for start, end in spans]
+
     def read(self, i: int) -> ImagePayload:
         return self.store.read(self.row(i), self.name(i))
 
     def select(self, indices: np.ndarray) -> "ImageSource":
         """Return a split that has only the images at `indices`."""
         rows = indices if self.rows is None else self.rows[indices]
-        hashes = None if self.content_hashes is None else self.content_hashes[indices]
-        return replace(self, labels=self.labels[indices], rows=rows, content_hashes=hashes)
+        hashes = None if self.hashes is None else self.hashes[indices]
+        return replace(self, labels=self.labels[indices], rows=rows, hashes=hashes)
 
     def with_notes(self, *notes: str) -> "ImageSource":
         """Return a copy of this split with `notes` (messages to show the user) attached."""
@@ -139,7 +147,7 @@ class PackInfo:
     """Facts about the original data set from which `hvdarts pack` made a packed copy."""
 
     fingerprint: str  # The hash of the original data's classes, file names and labels.
-    content_hash: str  # The hash of the original images. Empty if unknown.
+    partial_hash: str  # One hash of the original images' partial hashes. Empty if unknown.
     shrunk: str  # How the training images were shrunk, in words. Empty if they were not.
     is_exact_copy: bool  # Whether the training images have exactly the bytes of the originals.
     split_rule: int  # The rule by which images were held out: BY_NAME or BY_RANK.
@@ -171,9 +179,9 @@ class Dataset:
     all_classes: Sequence[str] | None = None  # All the data's classes, if --classes chose some.
     split_rule: int = BY_NAME  # The rule by which images were held out.
     read_options: dict[str, Any] = field(default_factory=dict)  # The options that it was read with.
-    content_hash: str = (
-        ""  # One hash of the images' contents. Empty if unknown or not yet computed.
-    )
+    # One hash of the images' partial hashes, and one of their content hashes. Empty if unknown.
+    partial_hash: str = ""
+    content_hash: str = ""
     pack: PackInfo | None = None
 
     @property

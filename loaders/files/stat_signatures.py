@@ -4,6 +4,7 @@ import os
 import stat
 import time
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 # A change within one tick of the file system's clock would leave the time stamps as they are.
 SETTLE_SECONDS, FINE_TICK_SECONDS = 2, 0.02
 SAMPLE_BYTES = 1 << 16
+NO_SIGNATURE = 0
 MOUNTS = Path("/proc/self/mountinfo")
 # Mounted buckets, disk images and Windows file systems. On these, a folder's time stamps may stay
 # the same when its content changes, and inode numbers are made up at each mount.
@@ -54,6 +56,29 @@ def stat_signature(path: Path, status: os.stat_result) -> list[int]:
         start = file.read(SAMPLE_BYTES)
         file.seek(max(0, status.st_size - SAMPLE_BYTES))
         return [*signature, zlib.crc32(start + file.read())]
+
+
+def file_signatures(paths: Iterable[bytes]) -> list[int]:
+    """Return a 64-bit number for each file that changes whenever the file does.
+
+    The number is NO_SIGNATURE if the file is missing, if it changed in the last two seconds, or if
+    it is on a mount with unreliable time stamps.
+    """
+    settled, unreliable = time.time_ns() - SETTLE_SECONDS * 10**9, _unreliable_devices()
+    signatures = []
+    for path in paths:
+        try:
+            status = os.stat(path)
+        except OSError:
+            signatures.append(NO_SIGNATURE)
+            continue
+        if status.st_ctime_ns > settled or status.st_dev in unreliable:
+            signatures.append(NO_SIGNATURE)
+        else:  # Python's hash of integers is the same in every process.
+            signatures.append(
+                hash((status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino))
+            )
+    return signatures
 
 
 def is_signature_reliable(status: os.stat_result) -> bool:

@@ -5,11 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from hvdarts.loaders.files.content_hashes import UNKNOWN_HASH
 from hvdarts.loaders.files.decode import open_image
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource
 from hvdarts.loaders.labels.classes import are_all_numbers, match_classes
-from hvdarts.loaders.sets.data_provenance import describe_data_change
+from hvdarts.loaders.sets.data_provenance import describe_data_change, hash_dataset
 from hvdarts.loaders.sets.detection import (
     DataPaths,
     alternative_read_options,
@@ -20,10 +23,12 @@ from hvdarts.loaders.sets.detection import (
     unused_prediction_notes,
 )
 from hvdarts.loaders.sets.hashing import (
-    MAX_FULLY_HASHED,
+    content_hashes,
     hash_names,
+    is_among,
+    is_small,
     known_hashes,
-    with_content_hashes,
+    with_hashes,
 )
 from hvdarts.loaders.sets.held_out import (
     SplitPair,
@@ -32,11 +37,8 @@ from hvdarts.loaders.sets.held_out import (
     hold_out_by_rank,
 )
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
-from hvdarts.loaders.sets.leakage import (
-    hash_dataset,
-    reconstruct_legacy_hold_out,
-    remove_leaked_validation,
-)
+from hvdarts.loaders.sets.leakage import remove_leaked_validation
+from hvdarts.loaders.sets.legacy_splits import reconstruct_legacy_hold_out
 from hvdarts.loaders.sets.subsets import (
     with_class_subset,
     with_subset_fingerprint,
@@ -144,12 +146,9 @@ def _make_splits(
             detected, train, replace(paths, training_only=False), hold_out_first
         )
         layout, train, origin = usual.layout, usual.train, HELD_OUT
-        is_small_set = len(train) <= MAX_FULLY_HASHED
-        contents = (
-            known_hashes(with_content_hashes(usual.val, "test", index, True).content_hashes)
-            if is_small_set
-            else None
-        )
+        contents = None
+        if is_small(train):
+            contents = known_hashes(content_hashes(with_hashes(usual.val, "test", index)))
         test = HeldOutImages(hash_names(usual.val), contents)
     train, val = _hold_out_by_plan(
         train, paths.val_from_train, int(bool(test)), plan.val, plan, index
@@ -158,6 +157,11 @@ def _make_splits(
     layout += f", validating on about {100 * paths.val_from_train:g}% of the training images"
     note = "With --val-from-train, the usual validation images serve as the test split"
     note += f", and the test split of {paths} is not used." if detected.test else "."
+    if detected.pack and detected.pack.shrunk:
+        note += (
+            " The validation images are the pack's training images, which were shrunk "
+            f"{detected.pack.shrunk}. To validate on the originals, pack with --original."
+        )
     dataset = Dataset(layout, train, val.with_notes(note), held_out=True, val_origin=HELD_OUT)
     return replace(dataset, test_origin=origin, held_out_test=test)
 
@@ -201,7 +205,7 @@ def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = Split
     # recognise the images that an earlier run held out.
     with open_layout(paths, index) as detected:
         train = read_training_split(detected, paths)
-        if detected.pack and not detected.pack.content_hash:
+        if detected.pack and not detected.pack.partial_hash:
             plan = replace(plan, used=plan.used.for_pack(detected.pack.fingerprint))
         if not index.lenient:
             _require_valid_for_new_run(detected, train, paths)
@@ -301,6 +305,15 @@ def split_changed_data(
     return split_dataset(paths, index, plan)
 
 
+def _with_recorded_validation(dataset: Dataset, run: Provenance) -> Dataset:
+    """Return a resumed run's unchanged `dataset` without the validation images that it left out."""
+    val = dataset.val
+    is_kept = is_among(val, run.splits.chose) | (content_hashes(val) == UNKNOWN_HASH)
+    note = f"{(~is_kept).sum():,} validation images are left out, as at the start of the run."
+    val = val.select(np.flatnonzero(is_kept)).with_notes(note)
+    return replace(dataset, val=val, fixed_fingerprint=dataset.fingerprint)
+
+
 def open_dataset(
     paths: DataPaths,
     index: ListingIndex,
@@ -324,14 +337,13 @@ def open_dataset(
     if dataset.needs_pack:
         return dataset
     dataset = hash_dataset(dataset, index)
-    unchanged = (
-        run and not describe_data_change(run.data, dataset) and run.data.summary == dataset.summary
-    )
-    return (
-        dataset
-        if task_splitter or unchanged
-        else remove_leaked_validation(dataset, index, used, str(paths))
-    )
+    if task_splitter:
+        return dataset
+    if run is None or describe_data_change(run.data, dataset):
+        return remove_leaked_validation(dataset, index, used, str(paths))
+    if run.data.summary == dataset.summary:
+        return dataset
+    return _with_recorded_validation(dataset, run)
 
 
 def small_image_size(source: ImageSource) -> tuple[int, int] | None:

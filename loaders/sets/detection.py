@@ -84,7 +84,7 @@ class DataPaths:
         folders.
         """
         paths = filter(None, (self.data, self.train_dir, self.val_dir))
-        return ListingIndex("\0".join(map(os.path.abspath, paths)), shared)
+        return ListingIndex("\0".join(map(os.path.abspath, paths)), shared, self.save_index)
 
 
 def _existing_path(flag: str, text: str) -> Path:
@@ -212,8 +212,7 @@ def open_layout(paths: DataPaths, index: ListingIndex) -> Iterator[DetectedLayou
             f"Cannot read {error.filename or paths}: {error.strerror or error}. "
             "Check the path and its permissions."
         ) from None
-    if paths.save_index:
-        index.save()
+    index.save()
 
 
 def require_decoders(source: ImageSource, paths: DataPaths) -> None:

@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from hvdarts.loaders.files.content_hashes import UNKNOWN_HASH
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import ImageSource
 from hvdarts.loaders.sets.hashing import (
     MAX_FULLY_HASHED,
-    UNKNOWN_HASH,
+    content_hashes,
     hash_names,
-    with_content_hashes,
+    is_among,
+    with_hashes,
 )
 from hvdarts.models.provenance import HeldOutImages
 from hvdarts.utils.rng import Purpose, permutation, uniform
@@ -70,12 +72,8 @@ def find_held_out(
     """
     is_held = np.isin(hash_names(source), held.names)
     if held.contents is not None and len(source) <= 2 * MAX_FULLY_HASHED:
-        hashes = with_content_hashes(
-            source.select(np.flatnonzero(is_held)), "named", index, hash_all=True
-        ).content_hashes
-        unchanged = hashes is not None and np.isin(hashes, [*held.contents, UNKNOWN_HASH]).all()
-        if not (unchanged and is_held.sum() == len(held.names)):
-            hashes = with_content_hashes(source, "all", index, hash_all=True).content_hashes
-            assert hashes is not None
-            is_held = np.isin(hashes, held.contents)
+        named = with_hashes(source.select(np.flatnonzero(is_held)), "named", index)
+        unchanged = is_among(named, held.contents) | (content_hashes(named) == UNKNOWN_HASH)
+        if not (unchanged.all() and len(named) == len(held.names)):
+            is_held = is_among(with_hashes(source, "all", index), held.contents)
     return split_by_mask(source, is_held) if 2 * is_held.sum() > len(held.names) else None

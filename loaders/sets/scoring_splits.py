@@ -19,14 +19,11 @@ from hvdarts.loaders.sets.detection import (
     read_training_split,
     require_decoders,
 )
-from hvdarts.loaders.sets.hashing import with_content_hashes
+from hvdarts.loaders.sets.hashing import identify_images, is_among, with_hashes
 from hvdarts.loaders.sets.held_out import find_held_out, hold_out_by_name, split_by_mask
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
-from hvdarts.loaders.sets.leakage import (
-    legacy_safe_pack_validation,
-    remove_leaked,
-    require_not_legacy_data,
-)
+from hvdarts.loaders.sets.leakage import is_imagenet_size, remove_leaked
+from hvdarts.loaders.sets.legacy_splits import legacy_safe_pack_validation, require_not_legacy_data
 from hvdarts.loaders.sets.subsets import select_classes
 from hvdarts.models.errors import WarningText
 from hvdarts.models.provenance import BY_RANK, HELD_OUT, Provenance
@@ -46,6 +43,11 @@ class ScoringSplit:
     )
     held_out: bool = False  # hvdarts held the images out of the training split.
     chose_epoch: bool = False  # They are the validation images, which selected the best epoch.
+
+    @property
+    def identity(self) -> str:
+        """A hash of the images' contents and class names. It is empty for a training split."""
+        return "" if self.source.hashes is None else identify_images(self.source)
 
 
 def _with_change_warning(source: ImageSource, paths: DataPaths, consequence: str) -> ScoringSplit:
@@ -226,6 +228,19 @@ def _restrict_to_run_classes(
     return kept
 
 
+def _unrecorded_training_images(
+    paths: DataPaths, index: ListingIndex, run: Provenance
+) -> ImageSource | None:
+    """Return a run's training images, if it recorded only a sample of them and `paths` has them."""
+    counts = run.data.counts
+    if not (counts and len(run.trained.sample)) or is_imagenet_size(
+        counts["classes"], counts["train"]
+    ):
+        return None
+    dataset = reproduce_splits(run, paths, index)
+    return dataset.train if dataset else None
+
+
 def _check_leakage(
     scored: ScoringSplit, split: str, paths: DataPaths, index: ListingIndex, run: Provenance
 ) -> ScoringSplit:
@@ -235,14 +250,14 @@ def _check_leakage(
     used for validation during training, unless it is essentially the validation set itself.
     """
     description, val_hashes = f"{SPLIT_NAMES[split]} images of {paths}", run.splits.chose
-    source = with_content_hashes(scored.source, split, index, hash_all=True)
-    source = remove_leaked(source, run.used_images, scored.held_out, description)
-    assert source.content_hashes is not None
-    validated = np.isin(source.content_hashes, val_hashes)
+    source = with_hashes(scored.source, split, index)
+    train = _unrecorded_training_images(paths, index, run)
+    source = remove_leaked(source, run.used_images, train, index, scored.held_out, description)
+    validated = is_among(source, val_hashes)
     is_val_split = 2 * validated.sum() > min(len(val_hashes), len(source))
     if split == "val":
         same_size = len(source) == run.data.counts["val"]
-        is_identical = same_size and np.isin(val_hashes, source.content_hashes).all()
+        is_identical = same_size and np.isin(val_hashes, np.ravel(source.hashes)).all()
         if is_val_split and not (is_identical or scored.data_changed):
             return _with_change_warning(
                 source, paths, "The run validated on a different set of images."
@@ -270,11 +285,6 @@ def open_split(
     )
     scored = replace(scored, source=_restrict_to_run_classes(scored.source, split, paths, run))
     require_decoders(scored.source, paths)
-    has_hashes = (
-        len(run.splits.chose) or len(run.used_images.contents) or len(run.used_images.sample)
-    )
-    return (
-        _check_leakage(scored, split, paths, index, run)
-        if has_hashes and split != "train"
-        else scored
-    )
+    if split == "train":
+        return replace(scored, source=replace(scored.source, hashes=None))
+    return _check_leakage(scored, split, paths, index, run)

@@ -4,10 +4,9 @@ import os
 from contextlib import suppress
 
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.data_provenance import describe_data_change
+from hvdarts.loaders.sets.data_provenance import describe_data_change, hash_dataset
 from hvdarts.loaders.sets.datasets import SplitPlan, split_dataset
 from hvdarts.loaders.sets.detection import DataPaths
-from hvdarts.loaders.sets.leakage import hash_dataset
 from hvdarts.models.provenance import DataRecord
 from hvdarts.utils.errors import UsageError
 
@@ -27,7 +26,7 @@ def describe_staleness(dataset: Dataset) -> str | None:
         current = split_dataset(paths, index, SplitPlan(pack.split_rule))
         if not current.needs_pack:
             current = hash_dataset(current, index)
-        changes = describe_data_change(DataRecord(pack.fingerprint, pack.content_hash), current)
+        changes = describe_data_change(DataRecord(pack.fingerprint, pack.partial_hash), current)
         if changes:
             return f"its source, {paths}, has changed in its {changes} since it was packed"
     return None

@@ -191,8 +191,8 @@ def test_holding_out_an_image_does_not_depend_on_the_other_images():
 
 
 def test_large_data_set_is_identified_by_a_sample_of_hashes(monkeypatch):
+    monkeypatch.setattr(hashing, "MAX_FULLY_HASHED", 10)
     for module in (hashing, leakage):
-        monkeypatch.setattr(module, "MAX_FULLY_HASHED", 10)
         monkeypatch.setattr(module, "SAMPLE_ONE_IN", 4)
     write_class_folders("d/train", 40), write_class_folders("d/val", 20, 1)
     provenance = record_dataset(Provenance(), open_data("d"))

@@ -116,7 +116,8 @@ def _read_split(folder: Path, description: dict[str, Any], split: str) -> ImageS
     checksums = {file: sha256_of[file.name] for file in checked if file.name in sha256_of}
     raw = description["raw"] and split == "train"
     store = (PixelStore if raw else RangeStore)(files, arrays["ranges"], checksums)
-    store.image_checksums, store.content_hashes = arrays.get("sums"), arrays.get("marks")
+    store.image_checksums = arrays.get("sums")
+    store.partial_hashes, store.content_hashes = arrays.get("marks"), arrays.get("contents")
     return ImageSource(
         NameList(arrays["names"].tobytes()), description["classes"], arrays["labels"], store
     )
@@ -155,7 +156,7 @@ def pack_info(description: dict[str, Any]) -> PackInfo:
         shrink_steps.append(f"to {side} px at quality {quality}" if quality else f"to {side} px")
     return PackInfo(
         fingerprint=description["fingerprint"],
-        content_hash=description["content"],
+        partial_hash=description["content"],
         shrunk=", then ".join(shrink_steps),
         is_exact_copy=not (shrink_steps or description["raw"]),
         split_rule=description["rule"],

@@ -1,0 +1,86 @@
+"""Caches images' hashes by their files' stat signatures, so that each file is read only once."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from hvdarts.loaders.files.archives import RangeStore
+from hvdarts.loaders.files.content_hashes import (
+    CONTENT,
+    PARTIAL,
+    THREADS,
+    UNKNOWN_HASH,
+    read_hashes,
+)
+from hvdarts.loaders.files.index import ListingIndex
+from hvdarts.loaders.files.source import FileStore, ImageSource
+from hvdarts.loaders.files.stat_signatures import NO_SIGNATURE, file_signatures
+
+_CACHE_KEY = "image hashes"
+_FILES_PER_CHUNK = 1024
+_NETWORK_STAT_SECONDS = 50e-6  # A local stat call takes a tenth of this.
+
+
+def _signatures_of_files(root: str, names: list[bytes]) -> list[int]:
+    """Return the stat signature of each of the files `names` in the folder `root`."""
+    prefix = os.path.join(os.fsencode(root), b"")
+
+    def of_chunk(start: int) -> list[int]:
+        chunk = names[start : start + _FILES_PER_CHUNK]
+        return file_signatures(name if name[:1] == b"/" else prefix + name for name in chunk)
+
+    started = time.perf_counter()
+    signatures = of_chunk(0)
+    is_remote = time.perf_counter() - started > _NETWORK_STAT_SECONDS * _FILES_PER_CHUNK
+    # Threads hide a network's latency, but on a local disk they only compete for the interpreter.
+    with ThreadPoolExecutor(THREADS if is_remote else 1) as pool:
+        for chunk in pool.map(of_chunk, range(_FILES_PER_CHUNK, len(names), _FILES_PER_CHUNK)):
+            signatures += chunk
+    return signatures
+
+
+def _signatures(source: ImageSource, indices: np.ndarray) -> np.ndarray:
+    """Return a number for each image at `indices` that changes whenever the image's bytes do."""
+    store, chosen = source.store, source.select(indices)
+    if isinstance(store, FileStore):
+        return np.array(_signatures_of_files(str(store.root), chosen.encoded_names()), np.int64)
+    if isinstance(store, RangeStore) and store.content_hashes is None:
+        archives = file_signatures(map(os.fsencode, store.files))
+        ranges = store.ranges[chosen.rows].tolist()
+        return np.array([archives[n] and hash((archives[n], at)) for n, at, _ in ranges], np.int64)
+    return np.full(len(indices), NO_SIGNATURE)
+
+
+def _look_up(table: np.ndarray, signatures: np.ndarray) -> np.ndarray:
+    """Return the two hashes that `table` has for each signature, or zeros where it has none."""
+    hashes = np.zeros((len(signatures), 2), np.int64)
+    if len(table):
+        keys, first_rows = np.unique(table[:, 0], return_index=True)
+        order = np.argsort(signatures)  # A search for sorted values is several times as fast.
+        positions = np.searchsorted(keys, signatures[order]).clip(max=len(keys) - 1)
+        found = keys[positions] == signatures[order]
+        hashes[order[found]] = table[first_rows[positions[found]], 1:]
+    return hashes
+
+
+def cached_hashes(
+    source: ImageSource, indices: np.ndarray, whole: bool, index: ListingIndex
+) -> np.ndarray:
+    """Return what `read_hashes` does, reading only the files that are new or have changed."""
+    signatures = _signatures(source, indices)
+    # Each row has a signature and two hashes. The newest rows come first.
+    table = np.frombuffer(index.stored_value(_CACHE_KEY), "<i8").reshape(-1, 3)
+    hashes = _look_up(table, signatures)
+    missing = np.flatnonzero(hashes[:, CONTENT if whole else PARTIAL] == UNKNOWN_HASH)
+    if len(missing):
+        hashes[missing] = read_hashes(source, indices[missing], whole)
+    is_cacheable = (signatures != NO_SIGNATURE) & (hashes[:, PARTIAL] != UNKNOWN_HASH)
+    if is_cacheable[missing].any():
+        new_rows = np.column_stack([signatures, hashes])[is_cacheable]
+        rows = np.concatenate([new_rows, table[~np.isin(table[:, 0], signatures)]])
+        # The limit lets the rows of deleted and replaced files drop out.
+        limit = max(len(table), 3 * len(source.names), 100_000)
+        index.store_value(_CACHE_KEY, rows[:limit].astype("<i8").tobytes())
+    return hashes
