@@ -206,13 +206,6 @@ def folder_contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def _validation_scores(folder):
-    """Return the top-1 of each validation that a run recorded, by step."""
-    progress = checkpoint(folder)["progress"]
-    recorded = progress["history"] + progress["evaluations"]
-    return {row["step"]: row["val_top1"] for row in recorded if "step" in row}
-
-
 def _assert_same_checkpoint(folder, unbroken, name):
     actual, expected = checkpoint(folder, name), checkpoint(unbroken, name)
     torch.testing.assert_close(actual["state_dict"], expected["state_dict"], rtol=0, atol=0)
@@ -221,27 +214,12 @@ def _assert_same_checkpoint(folder, unbroken, name):
     )
 
 
-def _assert_same_best(folder, unbroken):
-    """Assert that model_best.pth.tar is from the earliest validation with the highest top-1.
-
-    --max-steps inside an epoch adds a validation that the unbroken run lacks. If that one is the
-    best, there are no weights to compare with, and only the step and the score are checked.
-    """
-    unbroken_scores = _validation_scores(unbroken)
-    scores = _validation_scores(folder) | unbroken_scores
-    best_step = min(scores, key=lambda step: (-scores[step], step))
-    assert checkpoint(folder)["progress"]["best_top1"] == scores[best_step]
-    best = checkpoint(folder, "model_best.pth.tar")["progress"]
-    assert best["step"] == best_step, f"the best checkpoint should be from step {best_step}"
-    assert best["best_top1"] == scores[best_step]
-    if best_step in unbroken_scores:
-        _assert_same_checkpoint(folder, unbroken, "model_best.pth.tar")
-
-
 def assert_same_run(folder, unbroken):
     """Assert that a run ended with the same bits and metrics as the run in `unbroken`."""
     _assert_same_checkpoint(folder, unbroken, "checkpoint.pth.tar")
-    _assert_same_best(folder, unbroken)
+    best, expected_best = (checkpoint(run, "model_best.pth.tar") for run in (folder, unbroken))
+    assert best["progress"]["step"] == expected_best["progress"]["step"], "another step is the best"
+    _assert_same_checkpoint(folder, unbroken, "model_best.pth.tar")
     timing_fields = dict.fromkeys(("images_per_s", "data_wait", "time", "exchange"), 0)
     for row, expected_row in zip(read_jsonl(folder), read_jsonl(unbroken), strict=True):
         for key, value in (expected_row | timing_fields).items():
