@@ -16,6 +16,7 @@ from hvdarts.models.errors import WarningText
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runtime.shared_data import dataset_traits
+from hvdarts.training.start.baseline_options import with_stored_cell_options
 from hvdarts.training.start.task_setup import StartingPoint, TaskSetup
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.options import extract_options
@@ -81,6 +82,7 @@ def resume_run(
         request = replace(
             request, config=request.config | {"val_fraction": stored.options.val_fraction}
         )
+    request = with_stored_cell_options(request, stored)
     traits = _resume_data_traits(stored, dataset)
     options = resumed_options(
         request, stored.options, stored.first_start, workers, traits, run_folder
