@@ -38,6 +38,7 @@ from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import mark_files_changed
+from hvdarts.runtime.expected_inputs import require_expected_inputs
 from hvdarts.runtime.machine import configure_machine
 from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.shared_data import data_paths, dataset_traits, open_shared_dataset
@@ -103,9 +104,13 @@ class RandomSearch:
             self.network = network_spec(request, options, classes)
             spec = SupernetSpec(space=options.first_space, layers=options.layers)
             spec.resolve_operations(all_operations(self.network.operations))
+        provenance = Provenance(code=self.network.code)
         if self.dataset:
-            provenance = record_dataset(Provenance(code=self.network.code), self.dataset)
+            provenance = record_dataset(provenance, self.dataset)
             self.metadata["search"] = " ".join(provenance.facts().values())
+        run_on_rank_0(
+            world, lambda: require_expected_inputs(provenance, request.operations, options.edges)
+        )
 
     def _check(self, options: ResolvedSearch) -> None:
         """Raise a UsageError if the options make no sense for a search that trains nothing."""
