@@ -7,6 +7,7 @@ from hvdarts.runtime.exits import USER_ERRORS
 from hvdarts.utils.errors import UsageError, join_first
 
 MAX_ERRORS_SHOWN = 50
+MAX_ERRORS = 500  # Checking ends here, since finding a hint for each unknown key is slow.
 
 
 class StudyErrors:
@@ -25,6 +26,8 @@ class StudyErrors:
         locations = self._locations.setdefault(text, [])
         if location:
             locations.append(location)
+        if len(self._locations) > MAX_ERRORS:
+            self.raise_if_any()
 
     @contextmanager
     def collecting(self, location: str = "") -> Iterator[None]:
@@ -35,6 +38,8 @@ class StudyErrors:
         try:
             yield
         except USER_ERRORS as error:
+            if len(self._locations) > MAX_ERRORS:  # `add` raised this error.
+                raise
             self.add(str(error), location)
 
     def raise_if_any(self) -> None:
@@ -46,6 +51,8 @@ class StudyErrors:
         if not lines:
             return
         count = "1 mistake" if len(lines) == 1 else f"{len(lines):,} mistakes"
+        if len(lines) > MAX_ERRORS:
+            count = f"over {MAX_ERRORS} mistakes"
         if len(lines) > MAX_ERRORS_SHOWN:
             lines = [*lines[:MAX_ERRORS_SHOWN], "…"]
         raise UsageError("\n  ".join([f"{self._file} has {count}:", *lines]))

@@ -5,13 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hvdarts.config.migration import read_config
+from hvdarts.config.request import Overrides
 from hvdarts.models.files.migration import upgrade_study_inputs
 from hvdarts.tools.study.files import backup_path
+from hvdarts.tools.study.jobs import has_begun
 from hvdarts.tools.study.rows import COMMANDS, StudyRow
 from hvdarts.utils.files import reporting_write_errors
 
 # The settings that repeat what older releases did by default.
 _OLD_DEFAULTS: dict[str, Any] = {}
+# Options whose defaults have changed. A begun row takes their values from one of its runs.
+_CHANGED_DEFAULTS = ("image_size", "learning_rate_min", "recipe_version")
 
 
 def upgrade_record(stored: dict[str, Any]) -> dict[str, Any]:
@@ -30,9 +35,33 @@ def upgrade_record(stored: dict[str, Any]) -> dict[str, Any]:
     return upgraded
 
 
-def with_old_defaults(row: StudyRow) -> StudyRow:
-    """Return `row` with the settings that make it split the data as older releases did."""
-    settings = {command: _OLD_DEFAULTS | values for command, values in row.settings.items()}
+def settings_of_begun_runs(row: StudyRow, row_folder: Path) -> dict[str, Overrides]:
+    """Return, by command, the settings that make a row's new seeds run as its begun ones did."""
+    configs: dict[str, Overrides] = {command: {} for command in COMMANDS}
+    for command, options_type in COMMANDS.items():
+        files = sorted(row_folder.glob(f"{command}-*/config.toml"))
+        file = next((file for file in files if has_begun(file.parent)), None)
+        if file:
+            configs[command] = read_config(options_type, file)
+    if configs["search"]:
+        configs["search"].setdefault("recipe_version", 1)
+    if "final_image_size" in configs["search"]:  # The search's budget is for this size.
+        configs["train"].setdefault("image_size", configs["search"]["final_image_size"])
+    return {
+        command: {
+            name: configs[command][name]
+            for name in _CHANGED_DEFAULTS
+            if name in configs[command] and name not in settings
+        }
+        for command, settings in row.settings.items()
+    }
+
+
+def with_old_defaults(row: StudyRow, begun: dict[str, Overrides]) -> StudyRow:
+    """Return `row` with older releases' defaults. `begun` is from `settings_of_begun_runs`."""
+    settings = {
+        command: _OLD_DEFAULTS | begun[command] | values for command, values in row.settings.items()
+    }
     return replace(row, settings=settings)
 
 

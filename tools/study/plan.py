@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from hvdarts.config.request import Overrides
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.tools.study.errors import StudyErrors
-from hvdarts.tools.study.jobs import StudyJob, StudyRun, plan_jobs
-from hvdarts.tools.study.migration import with_old_defaults
+from hvdarts.tools.study.jobs import StudyJob, StudyRun, has_begun, plan_jobs
+from hvdarts.tools.study.migration import settings_of_begun_runs, with_old_defaults
 from hvdarts.tools.study.numbering import JobKey, number_jobs
 from hvdarts.tools.study.options import StudyOptions
 from hvdarts.tools.study.preflight import CheckedRow, CheckedRun, Preflight
@@ -100,13 +101,28 @@ def _rows_with_old_defaults(rows: list[StudyRow], folder: Path) -> set[str]:
     return old | {row.name for row in rows if old and row.name not in records}
 
 
-def _make_record(checked: CheckedRow, old_defaults: bool) -> RowRecord:
-    settings = checked.row.settings
-    return RowRecord(
-        {command: compared_settings(command, values) for command, values in settings.items()},
-        {command: checked.runs[command].inputs for command in settings},
-        old_defaults,
+def _check_row(
+    preflight: Preflight, row: StudyRow, is_old: bool, fetches_weights: bool
+) -> tuple[CheckedRow, RowRecord | None]:
+    """Check a row, and return it with what its settings.json must say, or None if it is invalid."""
+    row_folder = preflight.folder / row.folder
+    old_record, unrecorded = None, dict[str, Overrides]()
+    if is_old:
+        old_record = read_record(row_folder) if begun_commands(row_folder) else None
+        with preflight.errors.collecting(f"rows.{row.name}"):
+            unrecorded = settings_of_begun_runs(row, row_folder)
+            row = with_old_defaults(row, unrecorded)
+    checked = preflight.check_row(row, fetches_weights, old_record)
+    if checked.runs.keys() != row.settings.keys():
+        return checked, None
+    record = RowRecord(
+        {name: compared_settings(name, values) for name, values in checked.row.settings.items()},
+        {name: run.inputs for name, run in checked.runs.items()},
+        is_old,
     )
+    for command, settings in unrecorded.items():
+        record = record.without_settings(command, settings)
+    return checked, record
 
 
 def make_plan(file: Path, folder: Path, ranks: int | None, options: StudyOptions) -> StudyPlan:
@@ -119,13 +135,19 @@ def make_plan(file: Path, folder: Path, ranks: int | None, options: StudyOptions
     rows = read_rows(file, errors)
     numbered, old_rows = number_jobs(rows, folder), _rows_with_old_defaults(rows, folder)
     preflight = Preflight(folder, ranks, options.dry_run is not None, errors)
+    # Only a training that this command starts from the beginning needs pretrained weights.
+    starting = {
+        job.row.name
+        for job in plan_jobs(rows, folder, numbered)
+        if options.job in (None, job.number)
+        and not all(has_begun(run.folder) for run in job.trainings)
+    }
     checked_rows, records = dict[str, CheckedRow](), dict[str, RowRecord]()
     for row in rows:
-        is_old = row.name in old_rows
-        checked = preflight.check_row(with_old_defaults(row) if is_old else row)
+        checked, record = _check_row(preflight, row, row.name in old_rows, row.name in starting)
         checked_rows[row.name] = checked
-        if checked.runs.keys() == row.settings.keys():
-            record = records[row.name] = _make_record(checked, is_old)
+        if record:
+            records[row.name] = record
             with errors.collecting(f"rows.{row.name}"):
                 check_record(folder / row.folder, record, checked.idle_settings, options.overwrite)
     errors.raise_if_any()

@@ -30,12 +30,15 @@ from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyRun, settings_for_seed
+from hvdarts.tools.study.record import RowRecord
 from hvdarts.tools.study.rows import COMMANDS, StudyRow
 from hvdarts.training.data import require_valid_global_batch
+from hvdarts.training.start.baseline_options import names_baseline
 from hvdarts.training.start.resolve_run import resolve_run
 from hvdarts.training.start.task_setup import TaskSetup
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.options import OptionParser
+from hvdarts.utils.option_rules import Trait
+from hvdarts.utils.options import OptionParser, options_with
 
 PLACEHOLDER_CELL = "DARTS_V2"  # Replaces a row's cell if the options of its search are invalid.
 _ENOUGH_RANKS = 1024  # Assumed if the number is unknown: every exchange method accepts it.
@@ -62,6 +65,12 @@ class CheckedRow:
     placeholder_cell: str  # A random cell of the row's search space, to set up trainings with.
     # The training options that do nothing to the row's network.
     idle_settings: frozenset[str] = frozenset()
+
+
+class _OfflineSetup(TaskSetup):
+    """Sets up a training without the weights that --pretrained would download."""
+
+    fetches_weights = False
 
 
 def _only(hashes: dict[str, str], *names: str) -> dict[str, str]:
@@ -173,13 +182,17 @@ class Preflight:
             ResolvedSearch, resolve(self._parse_settings("search", applicable), 1)
         )
 
-    def check_row(self, row: StudyRow) -> CheckedRow:
+    def check_row(
+        self, row: StudyRow, fetches_weights: bool, old_record: RowRecord | None
+    ) -> CheckedRow:
         """Set up the search and training of `row` (one method in a study), without running them.
 
         Return their final settings, epoch counts and input hashes. Errors in the settings are added
-        to `self.errors` instead of being raised.
+        to `self.errors` instead of being raised. Pretrained weights are downloaded only with
+        `fetches_weights`. `old_record` is given for a begun row of an older release's study.
         """
         settings, runs, placeholder = dict(row.settings), dict[str, CheckedRun](), PLACEHOLDER_CELL
+        setup, idle = TaskSetup() if fetches_weights else _OfflineSetup(), frozenset[str]()
         search = training = None
         if "search" in settings:
             with self.errors.collecting(f"rows.{row.name}.search"):
@@ -189,13 +202,16 @@ class Preflight:
                 placeholder = cells_from_mask(space, darts_rule(space, scores), scores).text()
         with self.errors.collecting(f"rows.{row.name}.train"):
             cell = {"arch": placeholder} if "search" in settings else {}
+            if not cell:
+                idle = _idle_settings(row, old_record)
+                settings["train"] = {k: v for k, v in settings["train"].items() if k not in idle}
             request = self._parse_settings("train", settings["train"] | cell)
-            training = self._set_up_run(request, TaskSetup())
+            training = self._set_up_run(request, setup)
             advised = _advised_recipe(request, training)
             if advised:
                 settings["train"] = settings["train"] | {"recipe": advised}
                 request = self._parse_settings("train", settings["train"] | cell)
-                training = self._set_up_run(request, TaskSetup())
+                training = self._set_up_run(request, setup)
             if row.options.latency:
                 require_onnx("latency = true")
             inputs = input_hashes(training.provenance, request.operations, ())
@@ -203,18 +219,30 @@ class Preflight:
                 inputs = _only(inputs, *_DATA_INPUTS, "operations_file", "weights")
             runs["train"] = CheckedRun(training.options.epochs, training.provenance, inputs)
         if search is None:
-            return CheckedRow(replace(row, settings=settings), runs, placeholder)
+            return CheckedRow(replace(row, settings=settings), runs, placeholder, idle)
         with self.errors.collecting(f"rows.{row.name}.search"):
             if training and search.has_budget:
-                settings["search"] = _with_final_network(settings["search"], training)
+                settings["search"] = _with_final_network(settings["search"], training, old_record)
             runs["search"] = self._set_up_search(settings["search"])
             if "train" in runs:  # Refuses a training that would validate on what the search reads.
-                seen = runs["search"].provenance.used_images | TaskSetup().seen_images(request)
+                seen = runs["search"].provenance.used_images | setup.seen_images(request)
                 facts = record_dataset(Provenance(), self._open_data(request, seen)).facts()
                 runs["train"] = replace(
                     runs["train"], inputs_after_search=_only(facts, *_DATA_INPUTS)
                 )
         return CheckedRow(replace(row, settings=settings), runs, placeholder)
+
+
+def _idle_settings(row: StudyRow, old_record: RowRecord | None) -> frozenset[str]:
+    """Return the options to drop because the row trains a baseline, which has no cells.
+
+    An option that the row sets itself is kept, for train.py to refuse. Older releases accepted it.
+    """
+    settings = row.settings["train"]
+    if not ({"arch", "init_from"} & settings.keys() and names_baseline(settings)):
+        return frozenset()
+    names = frozenset(options_with(TrainOptions, Trait.CELL_NETWORKS_ONLY))
+    return names if old_record else names.difference(row.local_settings["train"])
 
 
 def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
@@ -231,13 +259,18 @@ def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
     return recipe_for_small_images(spec.cells.skeleton)
 
 
-def _with_final_network(settings: Overrides, training: Experiment) -> Overrides:
-    """Return a search's `settings`, plus the size of the network that will be trained afterwards.
+def _with_final_network(
+    settings: Overrides, training: Experiment, old_record: RowRecord | None
+) -> Overrides:
+    """Return a search's `settings`, plus the size and classes of the network that the row trains.
 
     The size is read from `training`. The search needs the size to check a cost limit, such as a
     maximum of mult-adds. Raise a UsageError if the user's settings conflict with that size.
     """
     sizes = {f"final_{name}": getattr(training.options, name) for name in SIZE_OPTIONS}
+    # A search that an older release began goes on counting its own classes.
+    if not old_record or "final_classes" in old_record.settings.get("search", ()):
+        sizes["final_classes"] = training.network.classes
     conflicts = [name for name, size in sizes.items() if settings.get(name, size) != size]
     if conflicts:
         raise UsageError(

@@ -1,6 +1,7 @@
 """Saves the settings of `hvdarts study`, so that a resumed study can reject changed settings."""
 
 import json
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,7 +27,7 @@ class RowRecord:
     inputs: dict[str, dict[str, str]]  # A hash of each input, such as the data or a file of code.
     old_defaults: bool  # Whether the study was begun by an older release, whose defaults it keeps.
 
-    def without_settings(self, command: str, names: frozenset[str]) -> "RowRecord":
+    def without_settings(self, command: str, names: Container[str]) -> "RowRecord":
         kept = {name: value for name, value in self.settings[command].items() if name not in names}
         return replace(self, settings=self.settings | {command: kept})
 

@@ -48,7 +48,7 @@ def _check_files(plan: StudyPlan, overwrite: bool) -> None:
     folder = plan.folder
     check_numbers_file(folder, overwrite)
     if not _has_old_tables(plan):
-        require_outputs(folder)
+        require_outputs(folder, overwrite)
     if overwrite:
         return
     require_study_log(folder / STUDY_LOG_FILE, folder / STUDY_LOCK_FILE, folder / NUMBERS_FILE)
@@ -99,7 +99,7 @@ def run_study(file: Path, options: StudyOptions) -> int | None:
             log.info(f"Stopped by {reason}, and saved. The same command resumes.")
             return STOPPED
         with study_lock(plan):
-            table = write_tables(plan)
+            table = write_tables(plan, options.overwrite)
             if table:
                 log.info(f"\n{table}\nWrote {', '.join(RESULT_FILES)} in {folder}.")
     if worker.failures:
