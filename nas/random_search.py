@@ -202,6 +202,7 @@ class RandomSearch:
         derived = run_on_rank_0(world, lambda: deriver.derive(scores[best], final=True))
         metadata = {
             "costs": derived.costs,
+            "budget": budget.record() if budget else {},
             **metadata,
             "doubts": metadata.get("doubts", []) + derived.warnings,
         }

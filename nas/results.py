@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from hvdarts.config.resolve import DataTraits
+from hvdarts.models.budget import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.models.errors import WarningText
-from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION
+from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION, cell_provenance
 from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.provenance import Provenance
 from hvdarts.nas.final_network import training_flags
 from hvdarts.nas.options import BudgetOptions, ResolvedSearch
-from hvdarts.nas.spaces.costs import LATENCY, MULT_ADDS, PARAMETERS
+from hvdarts.nas.spaces.budget import Budget
 from hvdarts.nas.spaces.rules import count_skips, count_weightless_edges, has_collapsed
 from hvdarts.nas.spaces.space import NONE, SearchSpace
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
@@ -149,6 +151,8 @@ def _scope_hash(options: ResolvedSearch) -> str:
     Two searches with the same hash choose from the same cells, so they can be compared fairly.
     """
     space, limits = options.first_space, asdict(extract_options(BudgetOptions, options))
+    if limits.get("final_classes") is None:  # Stored searches were hashed without this option.
+        limits.pop("final_classes", None)
     never_kept = {NONE} if space.skeleton == "darts" else set()
     edges = [[sorted(set(edge) - never_kept) for edge in kind] for kind in space.offered]
     limits = limits | {"budget_weight": None} if options.has_budget else {}
@@ -224,8 +228,18 @@ def closing_lines(
     return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(command)]
 
 
-def result_files(options: ResolvedSearch, progress: RunProgress, learns: bool) -> dict[str, str]:
-    """Return {"genotype.json": text} for the latest derived cell, or {} if there is none yet."""
+def result_files(
+    options: ResolvedSearch,
+    progress: RunProgress,
+    learns: bool,
+    budget: Budget | None = None,
+    provenance: Provenance | None = None,
+) -> dict[str, str]:
+    """Return {"genotype.json": text} for the latest derived cell, or {} if there is none yet.
+
+    `provenance` is the search's. The file records which images guided the search, so that no copy
+    of it leads to a network that is scored on them.
+    """
     row = progress.last_row
     if not row:
         return {}
@@ -233,6 +247,8 @@ def result_files(options: ResolvedSearch, progress: RunProgress, learns: bool) -
     extra_fields = epochs | {
         "doubts": search_warnings(options, progress, learns),
         "costs": row.get("costs", {}),
+        "budget": budget.record() if budget else {},
+        "provenance": cell_provenance(provenance).to_dict() if provenance else {},
     }
     return genotype_file(Cells.from_dict(row["cells"]), options, extra_fields)
 

@@ -116,4 +116,5 @@ def open_shared_dataset(
 def dataset_traits(dataset: Dataset) -> DataTraits:
     """Return the properties of a data set that option defaults depend on, such as image size."""
     size, imagenet = small_image_size(dataset.train), is_imagenet(dataset.val)
-    return DataTraits(size and max(size), dataset.mirror, imagenet, len(dataset.classes))
+    classes, all_classes = len(dataset.classes), len(dataset.all_classes or dataset.classes)
+    return DataTraits(size and max(size), dataset.mirror, imagenet, classes, all_classes)

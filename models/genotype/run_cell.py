@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +17,13 @@ from hvdarts.models.provenance import Provenance
 
 GENOTYPE_FILE, GENOTYPE_VERSION = "genotype.json", 1
 CHECKPOINT_FILE = "checkpoint.pth.tar"
+_BASE64_HASHES = re.compile(r'(?<="base64":) ?"[\w+/=]*"')
 # The entries of genotype.json that are copied into the provenance's `cell_origin`, and their types.
 _ORIGIN_FIELDS: dict[str, type] = dict.fromkeys(
     ("recipe", "operations", "settings", "search", "scope"), str
 )
 _ORIGIN_FIELDS |= dict.fromkeys(("seed", "epoch", "epochs"), int) | {"device_seconds": float}
+_ORIGIN_FIELDS |= {"budget": dict}
 
 
 def _read_latest_checkpoint(folder: Path) -> dict[str, Any]:
@@ -28,6 +31,21 @@ def _read_latest_checkpoint(folder: Path) -> dict[str, Any]:
     path = folder / CHECKPOINT_FILE
     content = read_content(path) if os.path.isfile(path) else {}
     return content if is_hvdarts_file(content) else {}
+
+
+def cell_provenance(search: Provenance) -> Provenance:
+    """Return the part of a search's provenance that travels with the cell that it found."""
+    origin = {"search": " ".join(search.facts().values())}
+    # A search that continued another is not an independent repeat, so it keeps the first seed.
+    origin |= {key: value for key, value in search.cell_origin.items() if key == "seed"}
+    return Provenance(
+        searched=search.searched, code=search.code, method=search.method, cell_origin=origin
+    )
+
+
+def read_genotype_text(path: Path) -> str:
+    """Read a file that holds a genotype, without the image hashes that a genotype.json has."""
+    return _BASE64_HASHES.sub(' ""', read_text(path))
 
 
 def _read_genotype_file(path: Path) -> tuple[Cells, Provenance]:
@@ -56,22 +74,27 @@ def _read_genotype_file(path: Path) -> tuple[Cells, Provenance]:
         provenance = (
             Provenance.from_dict(values["provenance"]) if "provenance" in values else Provenance()
         )
-        provenance = replace(provenance, doubts=tuple(warnings))
-    except (TypeError, ValueError, KeyError):
+        origin |= provenance.cell_origin
+    except (TypeError, ValueError, KeyError, AttributeError):
         raise ModelError(f"its {path.name} is damaged. Search again.") from None
-    # The search's checkpoint adds which images and code the search used, and how long it took.
+    # A checkpoint adds how long the search took. Before release 0.4.0, only it named the images.
     content = _read_latest_checkpoint(path.parent)
-    if content:
+    if content and content["command"] == "search":
         search = Provenance.from_dict(content["provenance"])
-        origin |= {"search": " ".join(search.facts().values())}
-        # A search that continued another is not an independent repeat, so it keeps the first seed.
-        origin |= {key: value for key, value in search.cell_origin.items() if key == "seed"}
-        earlier_seconds = search.cell_origin.get("device_seconds", 0)
-        origin |= {"device_seconds": content["progress"]["device_seconds"] + earlier_seconds}
-        provenance = replace(
-            provenance, searched=search.searched, code=search.code, method=search.method
+        from_checkpoint = cell_provenance(search)
+        # A copy of genotype.json may lie beside the checkpoint of another search.
+        if "provenance" not in values or from_checkpoint.cell_origin == provenance.cell_origin:
+            provenance = from_checkpoint
+            seconds = content["progress"]["device_seconds"]
+            seconds += search.cell_origin.get("device_seconds", 0)
+            origin |= provenance.cell_origin | {"device_seconds": seconds}
+    elif "epochs" in origin and "provenance" not in values:
+        warnings.append(
+            f"its {path.name} is too old to record which images guided its search, so keep the "
+            "search's checkpoint beside it"
         )
-    return Cells.from_dict(values), replace(provenance, cell_origin={"file": str(path)} | origin)
+    origin = {"file": str(path)} | origin
+    return Cells.from_dict(values), replace(provenance, doubts=tuple(warnings), cell_origin=origin)
 
 
 def read_run_cell(folder: Path) -> tuple[Cells, Provenance]:
