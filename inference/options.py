@@ -27,6 +27,9 @@ class InferOnlyOptions:
     accept_changed_code: bool = option(
         False, "Use the --operations file although it has changed since training."
     )
+    accept_changed_data: bool = option(
+        False, "Score a pack although its source images have changed since packing."
+    )
     image_size: int | None = option(
         None,
         "The side of the input images in pixels. Default: the checkpoint's.",
