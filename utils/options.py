@@ -6,7 +6,6 @@ import functools
 import inspect
 import json
 import math
-import tomllib
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -15,12 +14,12 @@ from typing import Any, NoReturn, TypeVar
 
 from hvdarts.utils.errors import UsageError, suggestion
 from hvdarts.utils.option_rules import Compare, Resume, Trait
-from hvdarts.utils.text import read_text
+from hvdarts.utils.toml_files import load_toml
 
 T = TypeVar("T")
 Rule = Resume | Compare | Trait
 MAX_NUMBER = 3e38  # About the largest float32.
-MAX_CONFIG_BYTES = 1 << 20
+MAX_LIST_LENGTH = 1000
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -141,7 +140,7 @@ def _check_scalar(value: Any, kind: type, flag: OptionSpec, where: str) -> Any:
     if flag.choices and value not in flag.choices:
         listed = ", ".join(map(str, flag.choices))
         hint = suggestion(str(value), map(str, flag.choices))
-        raise UsageError(f"{where} cannot be {value!r}. Choose from: {listed}.{hint}")
+        raise UsageError(f"{where} cannot be {value!r:.80}. Choose from: {listed}.{hint}")
     for bound, wording, holds in (
         (flag.min, "at least", lambda bound: value >= bound),
         (flag.above, "above", lambda bound: value > bound),
@@ -165,6 +164,10 @@ def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
         return _check_scalar(value, kind, flag, where)
     items = value if isinstance(value, list | tuple) else [value]
     parts = [p for item in items for p in (item.split(",") if isinstance(item, str) else [item])]
+    if len(parts) > MAX_LIST_LENGTH:
+        raise UsageError(
+            f"{where} has {len(parts):,} values, over the limit of {MAX_LIST_LENGTH:,}. Give fewer."
+        )
     if flag.by_epoch and (parts or field.default):
         return _check_schedule(parts, flag, where)
     return tuple(_check_scalar(part, kind, flag, where) for part in parts)
@@ -302,16 +305,6 @@ class OptionParser(argparse.ArgumentParser):
         }
 
 
-def load_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
-    except (ValueError, RecursionError) as error:
-        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise UsageError(
-            f'{path} is not valid TOML: {reason}. Write key = "value" lines.'
-        ) from None
-
-
 def option_aliases(cls: type) -> dict[str, str]:
     """Map every accepted name of each option in the dataclass `cls` to that option's field name."""
     fields = _fields(cls).items()
@@ -343,7 +336,7 @@ def check_table(cls: type, table: Mapping[str, Any], path: Path) -> dict[str, An
         name = names.get(key.replace("-", "_"))
         if name is None:
             hint = suggestion(key, names) or " Keys are flag names, with no [sections]."
-            raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
+            raise UsageError(f"{path} has the unknown key {key[:80]!r}.{hint}")
         if name in values:
             raise UsageError(f"{path} sets {name} twice. Remove one of them.")
         values[name] = check_value(cls, name, value, f"{key} in {path}")

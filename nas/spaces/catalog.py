@@ -6,7 +6,8 @@ from typing import Any
 
 from hvdarts.nas.spaces.space import CELL_KINDS, NONE, SKIP, OperationNames, possible_edges
 from hvdarts.utils.errors import UsageError, suggestion
-from hvdarts.utils.options import load_toml
+from hvdarts.utils.options import MAX_LIST_LENGTH
+from hvdarts.utils.toml_files import load_toml
 
 MAX_NODES = 12
 MAX, AVG, SEP3, SEP5 = "max_pool_3x3", "avg_pool_3x3", "sep_conv_3x3", "sep_conv_5x5"
@@ -71,8 +72,8 @@ def _parse_edge_table(table: Any, nodes: int, where: str) -> dict[tuple[int, int
         edge = (int(ends[2]) - 2, int(ends[1])) if ends else None
         if edge is None or edge not in possible_edges(nodes):
             raise UsageError(
-                f"{where} has the key {key!r}, which is not an edge. Write FROM-TO, as in 0-2: the "
-                f"inputs are 0 and 1, and the nodes 2 to {nodes + 1}."
+                f"{where} has the key {key[:80]!r}, which is not an edge. Write FROM-TO, as in "
+                f"0-2: the inputs are 0 and 1, and the nodes 2 to {nodes + 1}."
             )
         if edge in candidates_by_edge:
             raise UsageError(f"{where} lists the edge {key} twice. Remove one of them.")
@@ -88,7 +89,7 @@ def _read_space_file(path: Path, nodes: int) -> dict[str, Any]:
         raise UsageError(f"{path} has a key twice, in different letter cases. Remove one.")
     for key in values.keys() - keys:
         hint = suggestion(key, keys) or f" It may have: {', '.join(keys)}."
-        raise UsageError(f"{path} has the unknown key {key!r}.{hint}")
+        raise UsageError(f"{path} has the unknown key {key[:80]!r}.{hint}")
     counts = {str(count): count for count in range(1, MAX_NODES + 1)}
     nodes = counts.get(str(values.get("nodes", nodes)).strip(), 0)
     if not nodes:
@@ -108,6 +109,11 @@ def _read_space_file(path: Path, nodes: int) -> dict[str, Any]:
                     f"{path} gives the {kind} edge {source}-{node + 2} no candidates. List it, "
                     "or put candidates = [...] at the top for all edges that are not listed."
                 )
+    count = len(set().union(*set(edges)))
+    if count > MAX_LIST_LENGTH:
+        raise UsageError(
+            f"{path} names {count:,} operations, over the limit of {MAX_LIST_LENGTH:,}. Give fewer."
+        )
     return per_edge_options(tuple(edges), nodes) | {"space": path.name}
 
 
