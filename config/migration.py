@@ -1,12 +1,15 @@
-"""Reads config files, including the config.toml files that earlier releases wrote."""
+"""Reads config files of any release, and keeps the defaults with which a stored run began."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.options import TrainOptions
-from hvdarts.utils.options import check_table, load_toml, option_aliases
+from hvdarts.config.options import ResolvedOptions, SharedOptions, TrainOptions
+from hvdarts.utils.options import check_table, option_aliases
+from hvdarts.utils.toml_files import load_toml
+
+_EARLIER_MIN_IMAGE_SIZE = 28
 
 
 def read_config(options_type: type, path: Path) -> dict[str, Any]:
@@ -25,3 +28,21 @@ def read_config(options_type: type, path: Path) -> dict[str, Any]:
         if obsolete.get(key) != json.dumps(value, default=str)
     }
     return check_table(options_type, table, path)
+
+
+def earlier_defaults(
+    requested: SharedOptions, stored: ResolvedOptions, small_size: int | None
+) -> dict[str, Any]:
+    """Return the values in a run's `stored` options that are the defaults of an earlier release.
+
+    Earlier releases did not scale the minimum learning rate with --global-batch-size, and enlarged
+    images under 28 px to that size. The command that began such a run must still resume it.
+    `requested` holds that command's options before resolving, and `small_size` is the images' side.
+    """
+    values: dict[str, Any] = {}
+    if stored.learning_rate_min == requested.learning_rate_min:
+        values["learning_rate_min"] = stored.learning_rate_min
+    was_enlarged = small_size and small_size < stored.image_size == _EARLIER_MIN_IMAGE_SIZE
+    if was_enlarged and stored.network == "cifar" and requested.image_size is None:
+        values["image_size"] = stored.image_size
+    return values

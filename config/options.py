@@ -317,7 +317,12 @@ class LearningOptions:
         "Factor of each drop in the learning rate. Default: 0.97 for step, 0.1 for multistep.",
         above=0, max=1,
     )  # fmt: skip
-    learning_rate_min: float = option(0.0, "The learning rate at the end of the decay.", min=0)
+    learning_rate_min: float = option(
+        0.0,
+        "The learning rate at the end of the decay. Where --global-batch-size scales the peak "
+        "learning rate, it scales the recipe's value of this option too.",
+        min=0,
+    )
     decay_period: int = option(1, "Epochs between two drops of --scheduler step.", min=1)
     milestones: tuple[int, ...] = option(
         (30, 60, 80), "The epochs at which --scheduler multistep drops the learning rate.", min=1

@@ -4,7 +4,7 @@ import re
 import string
 from dataclasses import dataclass, replace
 
-from hvdarts.config.options import ResolvedOptions, TechniqueOptions
+from hvdarts.config.options import MIN_IMAGE_SIZE, ResolvedOptions, TechniqueOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.exchange.options import ExchangeOptions
@@ -76,9 +76,10 @@ def _override(
 ) -> Overrides:
     """Return the option values `base` updated with `overrides`, rescaling dependent values.
 
-    A new global batch size rescales the learning rate. A new number of epochs rescales the warm-up,
-    and also the integer options named in `scaled_counts`. `origin` says where `base` came from,
-    such as "--recipe darts", for error messages.
+    A new global batch size rescales the peak and minimum learning rates, unless the peak is given
+    too. A new number of epochs rescales the warm-up, and also the integer options named in
+    `scaled_counts`. `origin` says where `base` came from, such as "--recipe darts", for error
+    messages.
     """
     _refuse_mixed_styles(base, overrides, origin)
     if "epochs" in overrides:
@@ -89,8 +90,10 @@ def _override(
         base = base | {name: base[name] * epochs // base["epochs"] for name in counts}
     if "global_batch_size" in overrides:
         base = _to_global(base, workers)
-        scale = overrides["global_batch_size"] / base["global_batch_size"]
-        base = base | {"peak_lr": base["peak_lr"] * scale}
+        if "peak_lr" not in overrides:
+            scale = overrides["global_batch_size"] / base["global_batch_size"]
+            rates = base.keys() & {"peak_lr", "learning_rate_min"}
+            base = base | {name: base[name] * scale for name in rates}
     elif "peak_lr" in overrides:
         base = _to_global(base | overrides, workers)
     return base | overrides
@@ -142,7 +145,7 @@ def resolve(
     merged = options_type(**values)
     is_small = traits.small_size and (merged.image_size or 0) <= MAX_CIFAR_IMAGE_SIZE
     network = merged.network or ("cifar" if is_small else "imagenet")
-    usual_size = max(28, traits.small_size or 32) if network == "cifar" else 224
+    usual_size = max(MIN_IMAGE_SIZE, traits.small_size or 32) if network == "cifar" else 224
     derived: Overrides = dict(  # noqa: C408
         recipe=request.recipe,
         network=network,
@@ -150,6 +153,7 @@ def resolve(
         flip=traits.can_flip if merged.flip is None else merged.flip,
         exif=not traits.is_imagenet if merged.exif is None else merged.exif,
         peak_lr=_round_significant(values["peak_lr"]),
+        learning_rate_min=_round_significant(merged.learning_rate_min),
         warmup_epochs=_round_significant(merged.warmup_epochs),
         warmup_from=1 / workers if merged.warmup_from is None else merged.warmup_from,
         gamma=merged.gamma or (0.1 if merged.scheduler == "multistep" else 0.97),
@@ -169,7 +173,8 @@ def check_options(options: ResolvedOptions) -> None:
         )
     if options.learning_rate_min > (options.peak_lr or 0):
         raise UsageError(
-            "--learning-rate-min is above the peak learning rate. Lower it, or raise --peak-lr."
+            f"--learning-rate-min is {options.learning_rate_min:g}, which is above the peak "
+            f"learning rate of {options.peak_lr:g}. Lower it, or raise --peak-lr."
         )
     options.check()
     if options.nesterov and not options.momentum:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 
+from hvdarts.config.migration import earlier_defaults
 from hvdarts.config.options import ResolvedOptions, TechniqueOptions
 from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import DataTraits, check_options, resolve
@@ -57,6 +58,7 @@ def resumed_options(
     cls = type(stored)
     inherited = {name: getattr(stored, name) for name in options_with(cls, Resume.INHERITED)}
     request = replace(request, inherited=first_launch.inherited | inherited)
+    request = request.with_flags(earlier_defaults(request.merged, stored, traits.small_size))
     current = asdict(resolve(request, workers, traits))
     first_request = _as_first_launched(request, first_launch.flags)
     original = resolve(first_request, first_launch.workers, traits)

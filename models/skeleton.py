@@ -7,6 +7,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hvdarts.models.errors import ModelError
 from hvdarts.models.kernels.convolutions import Pointwise
 from hvdarts.models.ops.operations import after_relu, full_convolution
 
@@ -96,6 +97,12 @@ class Skeleton(nn.Module):
             self.stem0 = nn.Sequential(*first, nn.ReLU(inplace=True), *second)
             self.stem1 = after_relu(*_conv_bn(stem_width, stem_width, 2))
             side = halve_side(halve_side(halve_side(side)))
+            if halve_side(side) == 1:
+                raise ModelError(
+                    f"The ImageNet stem shrinks {shape.image_size} px images to {side}×{side}, "
+                    "which the network cannot halve twice. Raise --image-size, or build the "
+                    "network with --network cifar."
+                )
 
         self.cells = cast(Any, nn.ModuleList())
         if darts:

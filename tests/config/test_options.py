@@ -194,6 +194,11 @@ def test_learning_rate_is_positive_and_never_rises_after_warm_up(scheduler, warm
     assert all(b <= a + 1e-12 for a, b in pairwise(later))
 
 
+@pytest.mark.parametrize(("side", "expected"), [(8, 16), (16, 16), (20, 20), (32, 32)])
+def test_small_images_keep_their_size_down_to_16_px(side, expected):
+    assert options_for("", traits=DataTraits(side)).image_size == expected
+
+
 def test_small_images_get_the_cifar_network():
     small = options_for("", traits=DataTraits(64, can_flip=False))
     assert (small.network, small.image_size, small.flip, small.exif) == ("cifar", 64, False, True)
