@@ -128,6 +128,10 @@ def test_fairdarts_nodes_without_edges_are_dropped():
         ("{" + " \n" * 10**6, "limit"),
         ("x" * 2**21 + SMALL, "limit"),
         ("a = [1, 1]\n" + "a = [a, a, a, a, a, a]\n" * 9 + "G = Genotype(a, a, a, a)", "limit"),
+        ("{'normal': [" + "range(999), " * 101 + "]}", "100,000 values"),
+        (f"s = '{'a' * 10**5}'\nG = Genotype([[{'s, ' * 101}]])", "100,000 values"),
+        (f"G = {SMALL}\nf'{'{a}' * 5001}'", "5,000 braces"),
+        (str({"normal": [("none", 2 + i, i + 2) for i in range(257)]}), "256 edges"),
     ],
     ids=lambda text: text[-24:],
 )

@@ -1,11 +1,16 @@
-"""Converts genotypes in the formats of DARTS, AutoDL, FairDARTS and NNI to hvdarts's `Cells`."""
+"""Converts the genotypes of DARTS, AutoDL, FairDARTS, NNI and NAS-Bench-301 to `Cells`."""
 
 import re
 from typing import Any
 
 from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.parsing.benchmarks import (
+    nb301_config,
+    nb301_edges,
+    refuse_numbered_cell,
+)
 from hvdarts.models.genotype.parsing.literals import GENOTYPE_FIELDS
-from hvdarts.models.genotype.wiring import Cells, is_list
+from hvdarts.models.genotype.wiring import MAX_EDGES, NB201_EXAMPLE, Cells, is_list
 
 CELL_TYPES = ("normal", "reduce")
 # NNI's older example numbers its operations in this order.
@@ -51,20 +56,26 @@ def is_genotype(value: Any) -> bool:
 
 
 def cells_from_data(value: Any, notes: list[str]) -> Cells:
-    """Convert a parsed genotype in DARTS, AutoDL, FairDARTS or NNI format to validated `Cells`.
+    """Convert a parsed genotype, in the format of any supported program, to validated `Cells`.
 
     If part of `value` is ignored, such as edge scores, a message that says so is appended to
     `notes`.
     """
+    refuse_numbered_cell(value)
     value = _unwrap_genotype(value)
-    if not isinstance(value, dict):
-        raise ModelError("it holds no genotype. Give Genotype(normal=[...], reduce=[...], ...).")
+    config = nb301_config(value)
     fields: dict[str, Any]
-    if any(key.startswith("normal/op_") for key in value):
+    if config:
+        fields = {kind: nb301_edges(config, kind) for kind in CELL_TYPES}
+        notes += _unapplied_sizes(config, "init_channels", "layers")
+    elif not (is_genotype(value) or (isinstance(value, dict) and "nb201" in value)):
+        raise ModelError(
+            "it holds no genotype. Give Genotype(normal=[...], reduce=[...], ...), or a "
+            f"NAS-Bench-201 string of the form {NB201_EXAMPLE}"
+        )
+    elif any(key.startswith("normal/op_") for key in value):
         fields = {kind: _nni_space_edges(value, kind) for kind in CELL_TYPES}
-        for key, flag in (("width", "--init-channels"), ("depth", "--layers")):
-            if type(value.get(key)) is int:
-                notes.append(f"The export's {key} of {value[key]} is not applied; {flag} sets it.")
+        notes += _unapplied_sizes(value, "width", "depth")
     elif any(re.fullmatch(r"normal_n\d+_switch", key) for key in value):
         fields = {kind: _nni_example_nodes(value, kind) for kind in CELL_TYPES}
     else:
@@ -87,6 +98,15 @@ def cells_from_data(value: Any, notes: list[str]) -> Cells:
             if key not in CELL_TYPES and is_list(edges) and any(map(is_list, edges)):
                 notes.append(f"The genotype's {key[:40]} names no operations, and is not used.")
     return Cells.from_dict(fields)
+
+
+def _unapplied_sizes(export: dict[str, Any], width_key: str, depth_key: str) -> list[str]:
+    """Return a note for each of the network's width and depth that `export` states."""
+    return [
+        f"The export's {key} of {export[key]} is not applied; {flag} sets it."
+        for key, flag in ((width_key, "--init-channels"), (depth_key, "--layers"))
+        if type(export.get(key)) is int
+    ]
 
 
 def _state_number(value: Any) -> Any:
@@ -147,6 +167,8 @@ def _fairdarts_nodes(kind: str, edges: Any, notes: list[str]) -> list[list[tuple
     Nodes without incoming edges are dropped, and the remaining nodes are renumbered. An edge that
     reads a dropped node is dropped too, with a message appended to `notes`.
     """
+    if len(edges) > MAX_EDGES:
+        raise ModelError(f"{kind} is over the limit of {MAX_EDGES} edges. Use fewer.")
     states, nodes = {0: 0, 1: 1}, []
     for target in sorted({to for _, to, _ in edges}):
         node = []

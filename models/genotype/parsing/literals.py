@@ -1,12 +1,14 @@
 """Reads data literals from Python source by walking its syntax tree, without running any code."""
 
 import ast
+import re
 import warnings
 from typing import Any
 
 from hvdarts.models.errors import ModelError
 
-MAX_DEPTH, MAX_VALUES = 20, 100_000
+MAX_DEPTH, MAX_VALUES, MAX_F_STRING_FIELDS = 20, 100_000, 5000
+_CHARACTERS_PER_VALUE = 100  # A long string counts as several values, each time that it is used.
 GENOTYPE_FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
 # Calls that are read as their argument.
 # NumPy 2 prints its integers as np.int64(1), and torch its numbers as tensor(0.3).
@@ -16,6 +18,12 @@ _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 def parse(text: str, mode: str) -> Any:
     """Return the syntax tree of `text`, or raise a ModelError if it is not valid Python."""
+    # Python 3.11 reads an f-string again from its start for each of its fields.
+    if text.count("{") > MAX_F_STRING_FIELDS and re.search(r"""(?i)\br?fr?["']""", text):
+        raise ModelError(
+            f"it has f-strings, and is over the limit of {MAX_F_STRING_FIELDS:,} braces for such a "
+            "file. Give only the genotype."
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(text, mode=mode)
@@ -51,6 +59,9 @@ class LiteralEvaluator:
         match node:
             case ast.Constant(value=int() as number) if number >= 1 << 63:
                 pass
+            case ast.Constant(value=str() | bytes() as text):
+                self.count += len(text) // _CHARACTERS_PER_VALUE
+                return text
             case ast.Constant(value=value):
                 return value
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float())):
@@ -97,7 +108,9 @@ class LiteralEvaluator:
             if 1 <= len(arguments) <= 2 and all(
                 type(n) is int and 0 <= n < 1000 for n in arguments
             ):
-                return list(range(*arguments))
+                numbers = list(range(*arguments))
+                self.count += len(numbers)
+                return numbers
         elif len(arguments) == 1:
             return arguments[0]
         raise _not_data_error(node)

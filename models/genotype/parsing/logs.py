@@ -21,6 +21,11 @@ _PART = re.compile(
     r"""|[{,]\s*['"]?(\d+)['"]?\s*:\s*['"]?$""",
     re.IGNORECASE,
 )
+# What a search prints just before its current cell. AutoDL and DrNAS print a NAS-Bench-201 cell as
+# "Structure(4 nodes with |...|)".
+_SEARCH_LABEL = re.compile(r"(?i)genotype\W*$|epoch.*$|Structure\(\d nodes with\s*$")
+# The benchmark answers a query with the cell's string, followed by this line.
+_NB201_ANSWER = re.compile(r"[ \t]*\n.{0,200}?\bdatasets ?: ?\[")
 _NEXT_IN_LIST = re.compile(r"""['"]?\s*,\s*['"]?""")
 
 
@@ -78,6 +83,15 @@ class _GenotypeLog:
         lines = self.text[max(after, start - MAX_CONTEXT_LENGTH) : start].split("\n")
         return "\n".join([line for line in lines if line.strip()][-2:])
 
+    def is_search_result(self, number: int) -> bool:
+        """Return whether the text around the `number`-th genotype shows it to be a search's cell.
+
+        Otherwise it may be one of a list of alternatives.
+        """
+        end = _genotype_end(self.text, self.starts[number - 1])
+        is_answer = end is not None and _NB201_ANSWER.match(self.text, end)
+        return bool(is_answer or _SEARCH_LABEL.search(self.preceding_text(number)))
+
     def part_label(self, number: int) -> str | None:
         """Return the stage or block number printed just before the log's `number`-th genotype.
 
@@ -128,7 +142,7 @@ def cells_from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
             f"one. Add one of these to the file name: {', '.join(f':{n}' for n in parts)}."
         )
     # P-DARTS ends with variants of ever fewer skip connections, and does not label them.
-    if not re.search(r"(?i)genotype\W*$|epoch.*$", log.preceding_text(count)):
+    if not log.is_search_result(count):
         candidates = {
             log.read(n, []): n for n in range(max(1, count - MAX_CANDIDATES + 1), count + 1)
         }
@@ -136,9 +150,10 @@ def cells_from_log(text: str, pick: str | None, notes: list[str]) -> Cells:
             listed = ", ".join(
                 f":{n} ({_count_skips(cells)} skip)" for cells, n in candidates.items()
             )
+            example = ", as a P-DARTS log does" if last.skeleton == "darts" else ""
             raise ModelError(
-                "it ends with several candidates, as a P-DARTS log does. Add one of these to the "
-                f"file name, shown with the normal cell's skip connections: {listed}."
+                f"it ends with several candidates{example}. Add one of these to the file name, "
+                f"shown with the normal cell's skip connections: {listed}."
             )
     first_and_last_part = {log.part_label(1), log.part_label(count)}
     if len(parts) == 1 and None not in first_and_last_part and len(first_and_last_part) > 1:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdarts.models.errors import ModelError
+from hvdarts.models.genotype.parsing.benchmarks import NUMBERS_PATTERN, numbers_in
 from hvdarts.models.genotype.parsing.forms import cells_from_data, is_genotype
 from hvdarts.models.genotype.parsing.literals import LiteralEvaluator, is_genotype_call, parse
 from hvdarts.models.genotype.parsing.logs import (
@@ -18,9 +19,10 @@ from hvdarts.models.genotype.parsing.logs import (
 )
 from hvdarts.models.genotype.wiring import Cells
 
-MAX_SOURCE_LENGTH, MAX_LOG_BYTES = 1 << 20, 1 << 28
+MAX_SOURCE_LENGTH, MAX_LOG_BYTES, MAX_LISTED_LENGTH = 1 << 20, 1 << 28, 2000
 # Undoes what editors do to pasted text: curly quotes, non-breaking spaces, invisible characters.
 _TO_PLAIN_TEXT = str.maketrans("‘’“”\xa0", "''\"\" ", "\ufeff\u200b\x1a")
+_DATA_START = re.compile(r"\s*+(?:array)?[(\[{]")
 _ANSI_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -53,12 +55,14 @@ def find_cells(
         .replace("\r", "\n")
     )
     text = textwrap.dedent(text) if len(text) <= MAX_SOURCE_LENGTH else text
+    if NUMBERS_PATTERN.fullmatch(text):
+        return cells_from_data(numbers_in(text), notes), None
     if NB201_PATTERN.search(text) and not CALL_PATTERN.search(text):
         return cells_from_log(text, pick, notes), None
     assigns = re.search(r"(?m)^(?!genotype\b)\w+ *= *(\w+\.)?Genotype *\(", text)
     if is_python or assigns:
         return _from_python(_check_length(text), pick, notes)
-    if not CALL_PATTERN.search(text) and text.lstrip().startswith(("{", "[", "([")):
+    if not CALL_PATTERN.search(text) and _DATA_START.match(text):
         # A log may start with a bracket too, and JSON may hold genotypes further in.
         has_inner_genotype = DICT_PATTERN.search(text, len(text) - len(text.lstrip()) + 1)
         try:
@@ -110,7 +114,8 @@ def _from_python(text: str, pick: str | None, notes: list[str]) -> tuple[Cells, 
     matches = [pick] if pick in genotypes else similar_names
     if len({genotypes[name] for name in matches}) != 1:
         problem = "it holds several genotypes" if pick is None else f"it has no genotype {pick}"
-        raise ModelError(f"{problem}. Add :NAME to the file name, from: {', '.join(genotypes)}.")
+        listed = textwrap.shorten(", ".join(genotypes), MAX_LISTED_LENGTH, placeholder=" …")
+        raise ModelError(f"{problem}. Add :NAME to the file name, from: {listed}.")
     return cells_from_data(LiteralEvaluator(names).evaluate(ast.Name(matches[0])), notes), matches[
         0
     ]
