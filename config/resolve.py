@@ -113,6 +113,19 @@ def _round_significant(number: float) -> float:
     return float(f"{number:.12g}")
 
 
+def _with_recipe_version(request: RunRequest) -> RunRequest:
+    """Return `request`, with its --recipe-version flag selecting the recipe as a checkpoint would.
+
+    A study passes that flag, so that all seeds of a row run the same version of the recipe.
+    """
+    if "recipe_version" not in request.flags:
+        return request
+    version = request.flags["recipe_version"]
+    stored_as = None if version == 1 else version  # A recipe's first version has no number.
+    inherited = {"recipe_version": stored_as} | request.inherited
+    return replace(request.with_flags({"recipe_version": None}), inherited=inherited)
+
+
 def resolve(
     request: RunRequest, workers: int, traits: DataTraits = DataTraits()
 ) -> ResolvedOptions:
@@ -121,6 +134,7 @@ def resolve(
     Some defaults depend on the number of workers, and on `traits`: facts about the data set, such
     as its image size.
     """
+    request = _with_recipe_version(request)
     options_type, is_large = request.options_type, traits.classes >= 1000 and not traits.small_size
     requested = request.inherited | request.user_values
     request = replace(request, recipe=options_type.variant(request.recipe, requested, is_large))
