@@ -126,7 +126,8 @@ class DataOptions:
         "What makes images related, so that they are held out together: a manifest's column, "
         "folder, a regular expression over the path, or none. Default: a column such as "
         "patient_id, a folder between the class and its images, or Roboflow's file names.",
-        Trait.NEEDED_AT_START, metavar="COLUMN|folder|PATTERN|none",
+        Resume.KEPT_UNLESS_NAMED, Compare.BY_CONTENT, Trait.NEEDED_AT_START,
+        metavar="COLUMN|folder|PATTERN|none",
     )  # fmt: skip
     classes: str | None = option(
         None, "Use only this many classes, or those that a file lists.",
