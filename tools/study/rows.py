@@ -12,7 +12,8 @@ from hvdarts.config.request import Overrides
 from hvdarts.nas.options import REFUSED_FLAGS, SearchOptions
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.utils.errors import UsageError, suggestion
-from hvdarts.utils.options import check_value, flag_name, load_toml, option, option_aliases
+from hvdarts.utils.options import check_value, flag_name, option, option_aliases
+from hvdarts.utils.toml_files import load_toml
 
 COMMANDS: dict[str, type] = {"search": SearchOptions, "train": TrainOptions}
 MAX_SEEDS, MAX_RUNS, MAX_NAME_LENGTH = 1000, 10_000, 60
