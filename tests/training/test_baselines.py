@@ -1,0 +1,81 @@
+"""Tests of what is special to timm's and torchvision's networks: their cost and their flags."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from hvdarts import train
+from hvdarts.models.build import build_network
+from hvdarts.models.cost import count_mult_adds, measure_cost
+from hvdarts.models.spec import NetworkSpec
+from tests.support import checkpoint, error_message_of, train_in_process
+
+timm = pytest.importorskip("timm")
+QUICK = ["--image-size", 32, "--global-batch-size", 12, "--num-workers", 0, "--no-cuda"]
+RESNET = [*QUICK, "--arch", "timm/test_resnet", "--max-steps", 1]
+
+
+def test_mult_adds_include_attention():
+    spec = NetworkSpec(kind="timm", name="timm/test_vit", classes=10, image_size=64)
+    patches, tokens, width, hidden, blocks = 16, 17, 64, 192, 6
+    block = tokens * width * (4 * width + 2 * hidden) + 2 * tokens**2 * width
+    expected = patches * width * 3 * 16**2 + blocks * block + width * 10
+    assert measure_cost(build_network(spec)).mult_adds == expected
+
+    layer = nn.TransformerEncoderLayer(width, 2, hidden, batch_first=True).eval()
+    with torch.no_grad():  # Here torch would run the whole layer as one operator.
+        assert count_mult_adds(layer, torch.zeros(1, tokens, width)) == block
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--drop-path-prob", 0.5],
+        ["--layers", 14],
+        ["--init-channels", 8],
+        ["--auxiliary"],
+        ["--auxiliary-weight", 0.1],
+        ["--variant", "pool_bn"],
+        ["--max-mult-adds", "1M"],
+    ],
+    ids=lambda flags: flags[0],
+)
+def test_a_flag_for_cells_is_refused(photos, capsys, flags):
+    message = error_message_of(capsys, train.main, *RESNET, "--data", photos, *flags)
+    assert f"{flags[0]} has no effect on timm/test_resnet" in message
+
+
+def test_a_recipes_drop_path_is_not_stored_as_a_baselines_setting(photos, capsys):
+    train_in_process(*RESNET, "--data", photos, "--recipe", "cifar10", "--save", "run")
+    options = checkpoint("run")["options"]
+    assert (options["drop_path_prob"], options["auxiliary"]) == (0, False)
+
+    # The saved config lists the options of cells too. Only an edited value is refused.
+    train_in_process("--config", "run/config.toml", "--save", "again")
+    Path("edited.toml").write_text(
+        Path("run/config.toml").read_text().replace("drop_path_prob = 0.0", "drop_path_prob = 0.5")
+    )
+    message = error_message_of(capsys, train.main, "--config", "edited.toml", "--save", "other")
+    assert "--drop-path-prob has no effect" in message
+
+
+def test_growing_images_are_refused_for_a_network_of_one_size(photos, capsys):
+    flags = [*QUICK, "--data", photos, "--arch", "timm/test_vit3", "--recipe", "fast"]
+    flags += ["--network", "imagenet", "--image-size", 64, "--max-steps", 1]
+    assert "Pass --start-size 1" in error_message_of(capsys, train.main, *flags)
+
+
+@pytest.mark.parametrize(
+    ("classes", "kept_bias"),
+    [(["cow", "ant", "bee"], [2.0, 3.0, 1.0]), (["ant", "bee", "dog"], None)],
+)
+def test_another_programs_classifier_is_kept_only_for_the_same_classes(photos, classes, kept_bias):
+    state = timm.create_model("test_resnet", num_classes=3).state_dict()
+    state["fc.bias"] = torch.tensor([1.0, 2.0, 3.0])
+    torch.save({"state_dict": state, "classes": classes}, "theirs.pt")
+    flags = ["--data", photos, "--init-from", "theirs.pt", "--peak-lr", 1e-6, "--save", "run"]
+    train_in_process(*RESNET, *flags)
+    bias = checkpoint("run")["state_dict"]["fc.bias"].tolist()
+    assert bias == pytest.approx(kept_bias, abs=1e-3) if kept_bias else max(bias) < 0.5
