@@ -9,9 +9,15 @@ from pathlib import Path
 from hvdarts.models.baselines import torchvision_model_names
 from hvdarts.models.errors import ModelError, WarningText
 from hvdarts.models.genotype.catalog import canonical_name, cell_names, find_cell_name, named_cells
+from hvdarts.models.genotype.parsing.benchmarks import NUMBERS_PATTERN
 from hvdarts.models.genotype.parsing.forms import AUTODL_OPERATIONS
-from hvdarts.models.genotype.parsing.texts import find_cells, read_text
-from hvdarts.models.genotype.run_cell import cell_origin_notes, provenance_of_file, read_run_cell
+from hvdarts.models.genotype.parsing.texts import find_cells
+from hvdarts.models.genotype.run_cell import (
+    cell_origin_notes,
+    provenance_of_file,
+    read_genotype_text,
+    read_run_cell,
+)
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.ops.user_file import OperationsFile, read_operations
@@ -100,7 +106,8 @@ def _read_arch(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
     if timm_name:
         timm_config(timm_name)
         return ResolvedArch(timm_name, None)
-    if re.search(r"[({\[|]", text) and not os.path.isdir(text):
+    is_pasted = re.search(r"[({\[|]", text) or NUMBERS_PATTERN.fullmatch(text)
+    if is_pasted and not os.path.isdir(text):
         return _parse_arch(text, None, None, user_operations)
     names |= {name: name for name in torchvision_model_names()}
     if text.lower() in names:
@@ -166,7 +173,7 @@ def _parse_arch(
     """
     notes: list[str] = []
     try:
-        content = text if path is None else read_text(path)
+        content = text if path is None else read_genotype_text(path)
         cells, name = find_cells(content, pick, path is not None and path.suffix == ".py", notes)
     except ModelError as error:
         raise ModelError(f"--arch{f' {text}' if path else ''}: {error}") from None
