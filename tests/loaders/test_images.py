@@ -59,6 +59,7 @@ def heic(image):
 ORANGE = (200, 100, 50)
 UNUSUAL_FILES = {
     "png": (encode(solid_image("RGB", ORANGE), "PNG"), ORANGE),
+    "avif": (encode(solid_image("RGB", ORANGE), "AVIF", quality=100), ORANGE),
     "webp": (encode(solid_image("RGB", ORANGE), "WEBP", lossless=True), ORANGE),
     "cmyk": (encode(solid_image("CMYK", (55, 155, 205, 0)), "JPEG"), ORANGE),
     "grey": (encode(solid_image("L", 77), "JPEG"), (77,) * 3),
