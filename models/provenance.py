@@ -15,12 +15,13 @@ import numpy as np
 ImageHashes = np.ndarray  # One 64-bit hash for each image, of its name or of its content.
 NO_HASHES: ImageHashes = np.zeros(0, np.int64)
 HELD_OUT = "held out of train"  # The origin of a split that was taken from the training images.
-BY_RANK, BY_NAME = 1, 2  # The two rules for choosing held-out images. New runs use BY_NAME.
+BY_RANK, BY_NAME, BY_GROUP = 1, 2, 3  # Rules for choosing held-out images. New runs use BY_GROUP.
+NO_GROUPS = "none"  # The value of --group-by that treats all images as unrelated.
 IMAGENET = "ImageNet"  # A public data set that pretrained weights have learnt.
 # The options that determine how the data set is read and split.
 SPLIT_OPTIONS = (
     *("val_fraction", "val_from_train", "classes", "train_fraction"),
-    *("class_folders", "class_order", "encoding"),
+    *("class_folders", "class_order", "encoding", "group_by"),
 )
 
 
@@ -61,7 +62,7 @@ class SplitRecord:
     """Records how a run divided its data set into training, validation and test images."""
 
     reading: dict[str, Any] = field(default_factory=dict)  # The values of the SPLIT_OPTIONS.
-    rule: int = BY_NAME
+    rule: int = BY_GROUP
     val_origin: str = ""  # Where the validation images came from: "val", "test" or HELD_OUT.
     test_origin: str = ""  # The same for the test images, if there are any.
     val: HeldOutImages | None = None
@@ -70,6 +71,11 @@ class SplitRecord:
     chose: ImageHashes = field(default_factory=NO_HASHES.copy)
     classes: list[str] | None = None  # The classes that --classes selected, if it was given.
     all_classes: list[str] | None = None  # The classes that it selected from.
+
+    @property
+    def group_by(self) -> str | None:
+        """The --group-by with which the run divided its data. The earlier rules knew no groups."""
+        return self.reading.get("group_by") if self.rule == BY_GROUP else NO_GROUPS
 
 
 @dataclass(frozen=True, eq=False)

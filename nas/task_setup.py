@@ -16,6 +16,7 @@ from hvdarts.config.resuming import settings_mismatch
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.loaders.sets.held_out import hold_out_by_rank
+from hvdarts.loaders.sets.related import divide_by_group, require_enough_groups
 from hvdarts.loaders.sets.subsets import with_subset_fingerprint
 from hvdarts.models.cost import NetworkCost
 from hvdarts.models.files.loading import check_code_change
@@ -69,10 +70,11 @@ def _split_training_set(
     """Split the training set into images that train the weights and held-out images that train α.
 
     Return a Dataset with these two parts as its training and validation splits. The split is
-    stratified by class, and does not depend on --seed.
+    stratified by class, keeps related images together, and does not depend on --seed.
     """
     options = cast(ResolvedSearch, stored or resolve(request, 1, dataset_traits(dataset)))
-    weight_split, held_out = hold_out_by_rank(dataset.train, 1 - options.train_portion)
+    weight_split, held_out = divide_by_group(dataset.train, 1 - options.train_portion)
+    require_enough_groups(weight_split, held_out)
     if options.arch_portion and options.arch_portion + options.train_portion < 1 - 1e-9:
         held_out = hold_out_by_rank(held_out, options.arch_portion / (1 - options.train_portion))[1]
     if len(held_out) < 2:

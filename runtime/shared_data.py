@@ -36,6 +36,7 @@ def data_paths(options: DataOptions) -> DataPaths:
         options.train_fraction,
         options.val_from_train,
         options.encoding,
+        options.group_by,
         save_index=getattr(options, "dry_run", None) is None,
     )
     if str(paths):

@@ -13,7 +13,9 @@ from hvdarts.loaders.files.decode import damage_reason, decode
 from hvdarts.loaders.files.source import Dataset, ImageSource
 from hvdarts.loaders.sets.datasets import split_dataset
 from hvdarts.loaders.sets.detection import DataPaths
+from hvdarts.loaders.sets.groups import shares_group
 from hvdarts.loaders.sets.layouts.pack import shard_checksums, verify_shard
+from hvdarts.loaders.sets.related import describe_groups
 from hvdarts.loaders.sets.scoring_splits import open_test
 from hvdarts.loaders.sets.stale_packs import describe_staleness
 from hvdarts.runfolder.log import Log
@@ -99,6 +101,15 @@ def _find_duplicates(
                 yield f"In both splits: {first} {names[0]} is {second} {names[1]}"
 
 
+def _find_shared_groups(splits: dict[str, ImageSource]) -> Iterator[str]:
+    """Yield a message for each group, such as a patient, that has images in two splits."""
+    for first, second in combinations(splits, 2):
+        shared = splits[second].select(np.flatnonzero(shares_group(splits[second], splits[first])))
+        if shared.groups is not None:
+            for i in np.sort(np.unique(shared.groups, return_index=True)[1]).tolist():
+                yield f"In both splits: the group of {second} {shared.name(i)} is in {first} too"
+
+
 def check_data(
     options: DataOptions, world: World, machine: Machine, watchdog: Watchdog, log: Log
 ) -> int:
@@ -112,7 +123,7 @@ def check_data(
     dataset = open_on_all_ranks(world, paths, split_dataset)
     require_same_data(world, paths, dataset, dataset.summary)
     log.info(f"Data: {dataset.summary} ({dataset.layout}), the same on every rank")
-    log.notes(dataset.notes)
+    log.notes([*describe_groups(dataset), *dataset.notes])
     train, val = (np.bincount(s.labels, minlength=len(s.classes)) for s in dataset.splits.values())
     log.info(
         f"Images per class: {train.min():,} to {train.max():,} in train, "
@@ -147,6 +158,6 @@ def check_data(
         for i, reason in (item for _, _, damaged in parts for item in damaged.items()):
             log.info(f"Damaged: {split} image {source.name(i)}: {reason}")
             problems += 1
-    duplicates = list(_find_duplicates(splits, hashes))
+    duplicates = [*_find_duplicates(splits, hashes), *_find_shared_groups(splits)]
     log.notes(duplicates)
     return problems + len(duplicates)

@@ -40,8 +40,9 @@ from hvdarts.loaders.sets.layouts.pack import (
     shard_checksums,
     verify_shard,
 )
+from hvdarts.loaders.sets.related import describe_groups
 from hvdarts.loaders.sets.scoring_splits import open_test
-from hvdarts.models.provenance import BY_NAME, HELD_OUT
+from hvdarts.models.provenance import BY_GROUP, HELD_OUT
 from hvdarts.runfolder.log import Log
 from hvdarts.runtime.exits import mark_files_changed, parse_flags, run_command
 from hvdarts.tools.pack_folder import PackFolder
@@ -72,6 +73,7 @@ class PackOptions:
     class_folders: str | None = option(None, "As for train.py.", choices=CLASS_FOLDERS)
     class_order: str | None = option(None, "As for train.py.", choices=CLASS_ORDERS)
     encoding: str | None = option(None, "As for train.py.", metavar="NAME")
+    group_by: str | None = option(None, "As for train.py.", metavar="COLUMN|folder|PATTERN|none")
     overwrite: bool = option(False, "Replace a tar file that the pack has no record of writing.")
 
     @property
@@ -91,7 +93,10 @@ def _pack_description(dataset: Dataset, paths: DataPaths, options: PackOptions) 
 
     The dict is saved in the output folder's pack.json.
     """
-    source = {name: getattr(paths, name) for name in ("class_folders", "class_order", "encoding")}
+    source = {
+        name: getattr(paths, name)
+        for name in ("class_folders", "class_order", "encoding", "group_by")
+    }
     locations = {name: getattr(paths, name) for name in ("data", "val_dir", "val_labels")}
     source |= {name: os.path.abspath(text) for name, text in locations.items() if text}
     if dataset.val_origin == HELD_OUT:
@@ -111,6 +116,7 @@ def _pack_description(dataset: Dataset, paths: DataPaths, options: PackOptions) 
         if dataset.held_out or not dataset.pack
         else dataset.pack.split_rule,
         "shrunk_before": dataset.pack.shrunk if dataset.pack else "",
+        "grouped_by": dataset.train.grouped_by,
         "source": source,
     }
 
@@ -227,6 +233,8 @@ def _build_index(shards: list[Shard], listings: list[ShardIndexEntries]) -> byte
     arrays["marks"] = hashes_by_kind[PARTIAL]
     if not has_only_partial_hashes(source):
         arrays["contents"] = hashes_by_kind[CONTENT]
+    if source.groups is not None:
+        arrays["groups"] = source.groups
     return save(arrays)
 
 
@@ -273,11 +281,11 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
     rule = (
         pack_info(read_pack_description(out)).split_rule
         if os.path.isfile(out / DESCRIPTION_FILE)
-        else BY_NAME
+        else BY_GROUP
     )
     dataset = hash_dataset(split_dataset(paths, index, SplitPlan(rule)), index)
     workers = _ShardPool(options.workers or usable_cores(), log)
-    log.notes(dataset.notes)
+    log.notes([*describe_groups(dataset), *dataset.notes])
     plan = partial(plan_shards, out=out, images=options.shard_images, encoding=options.stored_as)
     splits = plan(dataset.splits) | _plan_test_split(paths, index, dataset, plan, workers)
     _require_separate_folder(out, paths, [shards[0].source for shards in splits.values()])

@@ -7,7 +7,7 @@ reference counts, so copy-on-write would duplicate the list in every forked Data
 import hashlib
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hvdarts.models.provenance import BY_NAME, HeldOutImages
+from hvdarts.models.provenance import BY_GROUP, HeldOutImages
 
 ImagePayload = bytes | np.ndarray  # An encoded image, or uint8 pixels.
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
@@ -77,6 +77,15 @@ class ArrayStore:
 
 
 @dataclass(frozen=True)
+class ExtraColumns:
+    """The columns of the table that describes a split's images, read only if they are needed."""
+
+    path: Path
+    headings: Callable[[], list[str]]
+    read: Callable[[str], Sequence[str]]  # Returns a column's text for each row of the store.
+
+
+@dataclass(frozen=True)
 class ImageSource:
     """One split of a data set: its image names, its labels and an object that reads the images."""
 
@@ -88,6 +97,10 @@ class ImageSource:
     notes: tuple[str, ...] = ()  # Notes and warnings from reading the split, shown to the user.
     # A row for each image, with its partial hash and its content hash. 0 means unknown.
     hashes: np.ndarray | None = None
+    columns: ExtraColumns | None = None  # Dropped once the groups have been read from them.
+    groups: np.ndarray | None = None  # A hash of each image's group, such as its patient, or 0.
+    grouped_by: str = ""  # Where the groups came from, as in "the column patient_id".
+    groups_are_recorded: bool = False  # A pack has recorded the groups, or that there are none.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -118,7 +131,8 @@ class ImageSource:
         """Return a split that has only the images at `indices`."""
         rows = indices if self.rows is None else self.rows[indices]
         hashes = None if self.hashes is None else self.hashes[indices]
-        return replace(self, labels=self.labels[indices], rows=rows, hashes=hashes)
+        groups = None if self.groups is None else self.groups[indices]
+        return replace(self, labels=self.labels[indices], rows=rows, hashes=hashes, groups=groups)
 
     def with_notes(self, *notes: str) -> "ImageSource":
         """Return a copy of this split with `notes` (messages to show the user) attached."""
@@ -150,7 +164,7 @@ class PackInfo:
     partial_hash: str  # One hash of the original images' partial hashes. Empty if unknown.
     shrunk: str  # How the training images were shrunk, in words. Empty if they were not.
     is_exact_copy: bool  # Whether the training images have exactly the bytes of the originals.
-    split_rule: int  # The rule by which images were held out: BY_NAME or BY_RANK.
+    split_rule: int  # The rule by which images were held out, such as BY_GROUP.
     # The paths and options that the pack was made with. Empty if unknown.
     source_options: dict[str, Any]
 
@@ -177,7 +191,7 @@ class Dataset:
     # True if both splits are parts of the training set, and a task learns on both.
     learns_on_both_splits: bool = False
     all_classes: Sequence[str] | None = None  # All the data's classes, if --classes chose some.
-    split_rule: int = BY_NAME  # The rule by which images were held out.
+    split_rule: int = BY_GROUP  # The rule by which images were held out.
     read_options: dict[str, Any] = field(default_factory=dict)  # The options that it was read with.
     # One hash of the images' partial hashes, and one of their content hashes. Empty if unknown.
     partial_hash: str = ""

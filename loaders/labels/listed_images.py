@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hvdarts.loaders.files.source import (
     is_number,
     source_from_labels,
 )
+from hvdarts.loaders.labels.extra_columns import columns_of_rows
 from hvdarts.loaders.labels.spellings import merge_look_alikes, normalise_name
 from hvdarts.loaders.labels.tables import (
     LabelEntry,
@@ -139,6 +141,7 @@ def source_from_table(
     source = merge_look_alikes(
         source_from_labels(names, labels, FileStore(path.parent)), index.lenient
     )
+    source = replace(source, columns=columns_of_rows(path, entries))
     return source.with_notes(*predictions_note(path))
 
 

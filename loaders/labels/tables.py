@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from hvdarts.utils.text import read_start, read_text
 
 MAX_TABLE_BYTES = 1 << 30
 PREDICTIONS_NOTE = "seems to hold a network's predictions, not true labels."
+DELIMITERS = ",;\t|"
 MAX_HEADER_LINE = 20  # The header must be within this many lines. A title may precede it.
 # The accepted headings of the image, label and split columns, in order of preference. They are
 # compared without case, spaces or underscores.
@@ -136,7 +139,7 @@ def _detect_format(path: Path, text: str) -> _TableFormat | None:
     """Detect a CSV table's delimiter, header and columns. Return None if `text` is not a table."""
     lines = text[: 1 << 16].split("\n")
     for number, line in enumerate(lines[:MAX_HEADER_LINE]):
-        for delimiter in ",;\t|":
+        for delimiter in DELIMITERS:
             row = _split_cells(line, delimiter)
             one_hot = _detect_one_hot(path, row, lines[number + 1 :], delimiter)
             if one_hot:
@@ -185,6 +188,78 @@ def _read_headings(path: Path) -> list[str]:
         table_format.header
         or _split_cells(text.split("\n")[table_format.skipped - 1], table_format.delimiter)
     )
+
+
+def _header_with_image_column(path: Path, text: str) -> _TableFormat | None:
+    """Return the format of a CSV table whose header names an image column, or None.
+
+    Unlike a label table, the table need not have a column of labels.
+    """
+    table_format = _detect_format(path, text)
+    if table_format and table_format.header:
+        return table_format
+    for number, line in enumerate(text[: 1 << 16].split("\n")[:MAX_HEADER_LINE]):
+        for delimiter in DELIMITERS:
+            row = _split_cells(line, delimiter)
+            if len(row) > 1 and _find_columns(row)[0] is not None:
+                return _TableFormat(delimiter, number + 1, _find_columns(row), row)
+    return None
+
+
+def read_headings(path: Path) -> list[str]:
+    """Return the column headings of a CSV or JSON-lines table of images, as they are written."""
+    text = _read_table_start(path)
+    if _is_json_lines(path):
+        return list(dict.fromkeys(re.findall(r'"([^"]+)"\s*:', text)))
+    table_format = _header_with_image_column(path, text)
+    return table_format.header if table_format else []
+
+
+def _json_cells(row: dict[str, object]) -> list[str]:
+    texts = (str(value) if isinstance(value, str | int | float) else "" for value in row.values())
+    return [_clean(_JUNK.sub("", text)) for text in texts]
+
+
+def _json_rows(path: Path) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Yield the line number, the keys and the values of each row of a JSON-lines table."""
+    for line, text in numbered_lines(path):
+        if not text.startswith("//"):
+            row = _json_row(path, line, text)
+            yield line, list(row), _json_cells(row)
+
+
+def _csv_rows(path: Path, text: str, table_format: _TableFormat) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line number and the cells of each row of a CSV table that describes an image."""
+    stream, skipped = io.StringIO(text), table_format.skipped
+    for _ in range(skipped):
+        stream.readline()
+    reader = csv.reader(stream, delimiter=table_format.delimiter, skipinitialspace=True)
+    try:
+        for row in ([_clean(cell) for cell in cells] for cells in reader):
+            is_empty_or_comment = not any(row) or row[0].startswith("# ")
+            if not (is_empty_or_comment or row == table_format.header or _header_columns(row)):
+                yield skipped + reader.line_num, row
+    except csv.Error as error:
+        raise line_error(path, skipped + reader.line_num, f"{error}. Check its quotes.") from None
+
+
+def _cell(row: list[str], column: int | None) -> str:
+    return row[column] if column is not None and column < len(row) else ""
+
+
+def read_column(path: Path, heading: str) -> Iterator[LabelEntry]:
+    """Yield an entry for each row of a table, whose label is the row's text under `heading`."""
+    if _is_json_lines(path):
+        for line, keys, cells in _json_rows(path):
+            value = cells[keys.index(heading)] if heading in keys else ""
+            yield LabelEntry(line, _cell(cells, _find_columns(keys)[0]).replace("\\", "/"), value)
+        return
+    text = _read_clean_text(path)
+    table_format = _header_with_image_column(path, text)
+    assert table_format, "the heading comes from this table"
+    image, column = table_format.columns[0], table_format.header.index(heading)
+    for line, row in _csv_rows(path, text, table_format):
+        yield LabelEntry(line, _cell(row, image).replace("\\", "/"), _cell(row, column))
 
 
 def is_predictions(path: Path) -> bool:
@@ -266,13 +341,8 @@ def _make_entry(path: Path, line: int, name: str, label: str, split: str) -> Lab
 
 def _read_json_lines(path: Path) -> list[LabelEntry]:
     entries, has_predictions = [], is_predictions(path)
-    for line, text in numbered_lines(path):
-        if text.startswith("//"):
-            continue
-        row = _json_row(path, line, text)
-        texts = (str(v) if isinstance(v, str | int | float) else "" for v in row.values())
-        cells = [_clean(_JUNK.sub("", cell)) for cell in texts]
-        name, label, split = ("" if i is None else cells[i] for i in _find_columns(list(row)))
+    for line, keys, cells in _json_rows(path):
+        name, label, split = (_cell(cells, column) for column in _find_columns(keys))
         if label or not has_predictions:
             entries.append(_make_entry(path, line, name, label, split))
     return entries
@@ -289,29 +359,17 @@ def read_table(path: Path) -> list[LabelEntry] | None:
     delimiter, skipped, columns = table_format[:3]
     if columns[1] is None and not table_format.one_hot:
         raise line_error(path, skipped, "no column of labels was found. Name it label.")
-    stream, has_predictions = io.StringIO(text), is_predictions(path)
-    header = [stream.readline() for _ in range(skipped)][-1:]
+    header = list(islice(io.StringIO(text), skipped))[-1:]
     width = len(next(csv.reader(header, delimiter=delimiter), [])) or 3
-    reader, entries = csv.reader(stream, delimiter=delimiter, skipinitialspace=True), []
-    try:
-        for row in ([_clean(cell) for cell in cells] for cells in reader):
-            line = skipped + reader.line_num
-            if (
-                not any(row)
-                or row[0].startswith("# ")
-                or row == table_format.header
-                or _header_columns(row)
-            ):
-                continue
-            name, label, split = (row[i] if i is not None and i < len(row) else "" for i in columns)
-            if any(row[max(width, 2) :]):
-                raise line_error(path, line, f"too many fields. Quote any that hold {delimiter!r}.")
-            if table_format.one_hot:
-                label = _one_hot_class(path, line, row, table_format)
-            if label or not has_predictions:  # A damaged image has no prediction.
-                entries.append(_make_entry(path, line, name, label, split))
-    except csv.Error as error:
-        raise line_error(path, skipped + reader.line_num, f"{error}. Check its quotes.") from None
+    entries, has_predictions = [], is_predictions(path)
+    for line, row in _csv_rows(path, text, table_format):
+        name, label, split = (_cell(row, column) for column in columns)
+        if any(row[max(width, 2) :]):
+            raise line_error(path, line, f"too many fields. Quote any that hold {delimiter!r}.")
+        if table_format.one_hot:
+            label = _one_hot_class(path, line, row, table_format)
+        if label or not has_predictions:  # A damaged image has no prediction.
+            entries.append(_make_entry(path, line, name, label, split))
     return entries
 
 

@@ -22,12 +22,14 @@ from hvdarts.loaders.sets.detection import (
     require_no_stray_split,
     unused_prediction_notes,
 )
+from hvdarts.loaders.sets.groups import shares_group
 from hvdarts.loaders.sets.hashing import (
     content_hashes,
     hash_names,
     is_among,
     is_small,
     known_hashes,
+    with_candidates_hashed,
     with_hashes,
 )
 from hvdarts.loaders.sets.held_out import (
@@ -35,19 +37,23 @@ from hvdarts.loaders.sets.held_out import (
     find_held_out,
     hold_out_by_name,
     hold_out_by_rank,
+    split_by_mask,
 )
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
 from hvdarts.loaders.sets.leakage import remove_leaked_validation
 from hvdarts.loaders.sets.legacy_splits import reconstruct_legacy_hold_out
+from hvdarts.loaders.sets.related import hold_out_by_group, require_enough_groups
 from hvdarts.loaders.sets.subsets import (
     with_class_subset,
     with_subset_fingerprint,
     with_train_fraction,
 )
 from hvdarts.models.provenance import (
+    BY_GROUP,
     BY_NAME,
     BY_RANK,
     HELD_OUT,
+    NO_GROUPS,
     SPLIT_OPTIONS,
     HeldOutImages,
     Provenance,
@@ -65,13 +71,14 @@ TaskSplitter = Callable[[Dataset], Dataset]
 class SplitPlan:
     """How to choose the images to hold out of training: by a rule, or by copying an earlier run."""
 
-    rule: int = BY_NAME
+    rule: int = BY_GROUP
     # The images used by the cell's search and by the run being fine-tuned.
     used: UsedImages = UsedImages()
     val: HeldOutImages | None = None  # The validation images that the earlier run held out.
     test: HeldOutImages | None = None  # The test images that it held out.
     classes: list[str] | None = None  # The classes that its --classes chose.
     task_splitter: TaskSplitter | None = None
+    for_training: bool = False  # A new run needs the splits, and not `hvdarts pack` or `check`.
 
 
 def _hold_out_by_plan(
@@ -89,12 +96,26 @@ def _hold_out_by_plan(
     """
     restored = find_held_out(source, held, index) if held else None
     if restored:
-        return restored
+        return _with_whole_groups(source, *restored) if plan.rule == BY_GROUP else restored
     if plan.rule == BY_RANK:
         return hold_out_by_rank(source, fraction)
-    return reconstruct_legacy_hold_out(source, level, plan.used, "The data") or hold_out_by_name(
-        source, fraction, level
-    )
+    legacy = reconstruct_legacy_hold_out(source, level, plan.used, "The data")
+    if legacy:
+        return legacy
+    if plan.rule == BY_NAME:
+        return hold_out_by_name(source, fraction, level)
+    return hold_out_by_group(with_candidates_hashed(source, index), fraction, level)
+
+
+def _with_whole_groups(source: ImageSource, rest: ImageSource, held: ImageSource) -> SplitPair:
+    """Return the split of `source` into `rest` and `held`, with new images of held-out groups held.
+
+    A run that accepts changed data would otherwise train on them.
+    """
+    if not shares_group(rest, held).any():
+        return rest, held
+    rows = np.arange(len(source)) if source.rows is None else source.rows
+    return split_by_mask(source, np.isin(rows, np.asarray(held.rows)) | shares_group(source, held))
 
 
 def _default_splits(
@@ -201,18 +222,23 @@ def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = Split
 
     If the data has no validation split, `plan` says how to choose training images to hold out.
     """
-    # Splitting uses file names and labels. Images are read only where their hashes are needed to
-    # recognise the images that an earlier run held out.
+    if plan.rule == BY_GROUP and paths.group_by == NO_GROUPS:
+        plan = replace(plan, rule=BY_NAME)
     with open_layout(paths, index) as detected:
         train = read_training_split(detected, paths)
         if detected.pack and not detected.pack.partial_hash:
             plan = replace(plan, used=plan.used.for_pack(detected.pack.fingerprint))
         if not index.lenient:
             _require_valid_for_new_run(detected, train, paths)
+        if detected.needs_pack and plan.for_training:  # It is refused, so read none of its images.
+            plan = replace(plan, rule=BY_NAME)
         dataset = _make_splits(
             detected, train.with_notes(*unused_prediction_notes(paths, train)), paths, plan, index
         )
     train, val = dataset.train, dataset.val
+    checks_groups = dataset.held_out and plan.rule == BY_GROUP and not index.lenient
+    if checks_groups and not (len(val) and paths.classes):
+        require_enough_groups(train, val)
     if not len(train) or not len(val):
         raise UsageError(f"{paths} has too few images to train and validate on. Add some.")
     empty = sorted(set(train.classes) - set(train.used_classes()))
@@ -234,6 +260,8 @@ def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = Split
     if paths.classes is not None:
         with encoded_as(paths.encoding):
             dataset = with_class_subset(dataset, paths.classes, plan.classes)
+        if checks_groups:
+            require_enough_groups(dataset.train, dataset.val)
     if paths.train_fraction < 1:
         dataset = with_train_fraction(dataset, paths.train_fraction)
     dataset = with_subset_fingerprint(dataset) if paths.is_subset else dataset
@@ -241,11 +269,10 @@ def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = Split
     packed_fraction = detected.pack.source_options.get("val_fraction") if detected.pack else None
     if packed_fraction:
         options["val_fraction"] = packed_fraction
-    dataset = (
-        replace(plan.task_splitter(dataset), learns_on_both_splits=True)
-        if plan.task_splitter
-        else dataset
-    )
+    if plan.task_splitter:
+        if plan.rule == BY_GROUP:
+            dataset = replace(dataset, train=with_candidates_hashed(dataset.train, index))
+        dataset = replace(plan.task_splitter(dataset), learns_on_both_splits=True)
     return replace(dataset, split_rule=plan.rule, read_options=options, pack=detected.pack)
 
 
@@ -260,11 +287,11 @@ def reproduce_splits(
     `run` holds a hash of the file names and labels in the earlier run's splits. This function tries
     different reading and splitting options until the hash matches.
     """
-    splits = run.splits
+    splits, paths = run.splits, replace(paths, group_by=run.splits.group_by)
     by_rule = SplitPlan(splits.rule, classes=splits.classes, task_splitter=task_splitter)
     val, test = (held and HeldOutImages(held.names) for held in (splits.val, splits.test))
-    plans = [by_rule, replace(by_rule, val=val, test=test)] if val else [by_rule]
-    # A run that split BY_NAME has recorded how it read the data. For BY_RANK that is unknown.
+    plans = [replace(by_rule, val=val, test=test), by_rule] if val else [by_rule]
+    # A run has recorded how it read the data, unless it split BY_RANK.
     stored: dict[str, Any] = {
         name: splits.reading.get(name) for name in ("class_folders", "encoding")
     }
@@ -300,9 +327,20 @@ def split_changed_data(
     splits = run.splits
     # On changed data, BY_RANK would hold out images that the run has trained on.
     plan = SplitPlan(
-        BY_NAME, run.used_images, splits.val, splits.test, splits.classes, task_splitter
+        BY_GROUP, run.used_images, splits.val, splits.test, splits.classes, task_splitter
     )
-    return split_dataset(paths, index, plan)
+    return split_dataset(replace(paths, group_by=splits.group_by), index, plan)
+
+
+def _require_same_grouping(paths: DataPaths, run: Provenance) -> None:
+    """Raise a UsageError if --group-by differs from the value with which a run divided its data."""
+    stored = run.splits.group_by
+    if paths.group_by not in (None, stored):
+        flag = f"--group-by {stored}" if stored else "no --group-by"
+        raise UsageError(
+            f"The run divided its data with {flag}, and keeps that split. Leave --group-by out, or "
+            "choose another --save for a new run."
+        )
 
 
 def _with_recorded_validation(dataset: Dataset, run: Provenance) -> Dataset:
@@ -328,8 +366,11 @@ def open_dataset(
     as `run`, to get the same splits as before.
     """
     if run is None:
-        dataset = split_dataset(paths, index, SplitPlan(used=used, task_splitter=task_splitter))
+        dataset = split_dataset(
+            paths, index, SplitPlan(used=used, task_splitter=task_splitter, for_training=True)
+        )
     else:
+        _require_same_grouping(paths, run)
         used = run.used_images
         dataset = reproduce_splits(run, paths, index, task_splitter) or split_changed_data(
             run, paths, index, task_splitter

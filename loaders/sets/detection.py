@@ -1,7 +1,7 @@
 """Detects how the data given by --data, --train-dir and --val-dir is stored, and opens it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +12,7 @@ from hvdarts.loaders.files.index import IndexEntries, ListingIndex
 from hvdarts.loaders.files.listing import is_clutter, subfolders
 from hvdarts.loaders.files.source import ImageSource
 from hvdarts.loaders.labels.tables import is_predictions
+from hvdarts.loaders.sets.groups import assign_groups
 from hvdarts.loaders.sets.layouts import (
     arrays,
     cifar,
@@ -27,9 +28,11 @@ from hvdarts.loaders.sets.layouts import (
     zips,
 )
 from hvdarts.loaders.sets.layouts.base import DataLocation, DetectedLayout, split_in_name
+from hvdarts.models.provenance import NO_GROUPS
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.text import encoded_as
 
+SplitReader = Callable[[], ImageSource]
 SAMPLE_DATA = Path(__file__).parents[1] / "sample"
 # The layout detectors, in the order in which they are tried: the most specific first.
 LAYOUT_DETECTORS = (
@@ -66,8 +69,13 @@ class DataPaths:
     train_fraction: float = 1.0
     val_from_train: float | None = None
     encoding: str | None = None
+    group_by: str | None = None
     training_only: bool = False  # Do not open the data's validation split.
     save_index: bool = True  # Save the listing index for the next launch.
+
+    def __post_init__(self) -> None:
+        if self.group_by is not None and self.group_by.lower() == NO_GROUPS:
+            object.__setattr__(self, "group_by", NO_GROUPS)
 
     @property
     def is_subset(self) -> bool:
@@ -197,6 +205,20 @@ def _find_splits(paths: DataPaths, index: ListingIndex) -> DetectedLayout:
     return detected
 
 
+def _with_groups(detected: DetectedLayout, group_by: str | None) -> DetectedLayout:
+    """Return `detected` with readers that also find each image's group, as --group-by says."""
+
+    def grouping(read: SplitReader | None, is_training: bool = False) -> SplitReader | None:
+        return (lambda: assign_groups(read(), group_by, is_training)) if read else None
+
+    train, val, test = (
+        grouping(detected.train, True),
+        grouping(detected.val),
+        grouping(detected.test),
+    )
+    return replace(detected, train=train, val=val, test=test)
+
+
 @contextmanager
 def open_layout(paths: DataPaths, index: ListingIndex) -> Iterator[DetectedLayout]:
     """Detect how the data is stored, and yield an object with a reader for each split.
@@ -206,7 +228,7 @@ def open_layout(paths: DataPaths, index: ListingIndex) -> Iterator[DetectedLayou
     """
     try:
         with encoded_as(paths.encoding):
-            yield _find_splits(paths, index)
+            yield _with_groups(_find_splits(paths, index), paths.group_by)
     except OSError as error:
         raise UsageError(
             f"Cannot read {error.filename or paths}: {error.strerror or error}. "

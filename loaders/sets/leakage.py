@@ -9,6 +9,7 @@ import numpy as np
 
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource
+from hvdarts.loaders.sets.groups import shares_group
 from hvdarts.loaders.sets.hashing import (
     PLACEHOLDER_COPIES,
     SAMPLE_ONE_IN,
@@ -33,6 +34,10 @@ _OTHER_IMAGES = "or give other images as --val-dir."
 _SAME_FLAGS = (
     "Give the same --val-fraction, --val-from-train and --group-by as in that training or search "
     f"(to search.py too; before release 0.4.0 it was --group-by none), {_OTHER_IMAGES}"
+)
+_COPIES_HELD_OUT = (
+    "The data has copies of these files, and they were held out one by one. Remove the copies, or "
+    "start a run without --group-by none; if the data is a pack, pack it again in a new folder."
 )
 _ONE_SPLIT = (
     f"Keep each image in one split (hvdarts check lists them), {_OTHER_IMAGES} To score training "
@@ -105,27 +110,39 @@ def remove_leaked(
 ) -> ImageSource:
     """Return the hashed split `source` without the images that the network has learnt from.
 
-    Those are the images in `train`, and the images whose hashes earlier runs recorded in `used`.
-    Raises a UsageError if over 5% of `source` would be removed. The limit is 34% if `held_out` is
-    true, meaning that `source` was split off the training data. `description` names `source` in
-    messages.
+    Those are the images in `train`, the images whose hashes earlier runs recorded in `used`, and
+    the other images of their groups. Raises a UsageError if over 5% of `source` would be removed.
+    The limit is 34% if `held_out` is true, meaning that `source` was split off the training data.
+    `description` names `source` in messages.
     """
     fix = _SAME_FLAGS if held_out else _ONE_SPLIT
     if IMAGENET in used.public_sets:
         _require_not_from_imagenet(source, description)
     _require_few_sampled(source, used, description, fix)
     seen_before = is_among(source, used.contents)
-    mask = seen_before | _copies_of_training_images(source, train, index)
-    if not mask.any():
+    copies = seen_before | _copies_of_training_images(source, train, index)
+    leaked = copies | shares_group(source, train, source.select(np.flatnonzero(seen_before)))
+    if not leaked.any():
         return source
     max_share = MAX_LEAKED_SHARE_HELD_OUT if held_out else MAX_LEAKED_SHARE
-    always_allowed = 0 if mask.all() else 1  # One image is only dropped, if any other remains.
-    if mask.sum() > max(max_share * len(source), always_allowed):
-        raise _leakage_error(description, source, mask, fix)
-    return split_by_mask(source, mask)[0].with_notes(
+    always_allowed = 0 if leaked.all() else 1  # One image is only dropped, if any other remains.
+    allowed = max(max_share * len(source), always_allowed)
+    if copies.sum() > allowed:
+        if held_out and seen_before.sum() <= allowed:
+            fix = _COPIES_HELD_OUT
+        raise _leakage_error(description, source, copies, fix)
+    if leaked.sum() > allowed:
+        raise UsageError(
+            f"{leaked.sum():,} of the {len(source):,} {description} are in the same groups as "
+            f"training images, by {source.grouped_by} ({_examples(source, leaked)}), so their "
+            "score would be false. Keep each group in one split (hvdarts check lists them). If "
+            "the images of a group are not related, pass --group-by none."
+        )
+    relation = "their copies" if (leaked == copies).all() else "their copies or groups"
+    return split_by_mask(source, leaked)[0].with_notes(
         WarningText(
-            f"{mask.sum():,} of the {description} are left out, as they or their copies trained "
-            f"this network or guided its search: {_examples(source, mask)}."
+            f"{leaked.sum():,} of the {description} are left out, as they or {relation} trained "
+            f"this network or guided its search: {_examples(source, leaked)}."
         )
     )
 

@@ -19,8 +19,9 @@ from hvdarts.loaders.sets.detection import (
     read_training_split,
     require_decoders,
 )
+from hvdarts.loaders.sets.groups import shares_group
 from hvdarts.loaders.sets.hashing import identify_images, is_among, with_hashes
-from hvdarts.loaders.sets.held_out import find_held_out, hold_out_by_name, split_by_mask
+from hvdarts.loaders.sets.held_out import find_held_out, split_by_mask
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
 from hvdarts.loaders.sets.leakage import is_imagenet_size, remove_leaked
 from hvdarts.loaders.sets.legacy_splits import legacy_safe_pack_validation, require_not_legacy_data
@@ -166,9 +167,7 @@ def _find_test_images(
         if detected.val:
             return ScoringSplit(detected.val())
         if not run.data.fingerprint:
-            return ScoringSplit(
-                hold_out_by_name(read_training_split(detected, paths), paths.val_fraction)[1]
-            )
+            return ScoringSplit(split_dataset(replace(paths, val_from_train=None), index).val)
     elif detected.test:
         return ScoringSplit(detected.test())
     elif detected.val and detected.val_origin == "test":
@@ -228,17 +227,53 @@ def _restrict_to_run_classes(
     return kept
 
 
-def _unrecorded_training_images(
-    paths: DataPaths, index: ListingIndex, run: Provenance
+def _learnt_images(
+    source: ImageSource, paths: DataPaths, index: ListingIndex, run: Provenance
 ) -> ImageSource | None:
-    """Return a run's training images, if it recorded only a sample of them and `paths` has them."""
+    """Return the images at `paths` that the network has learnt from, or None if none are needed.
+
+    They are needed if the run recorded only a sample of its images' hashes, or to find the images
+    of `source` that are in the same groups.
+    """
     counts = run.data.counts
-    if not (counts and len(run.trained.sample)) or is_imagenet_size(
-        counts["classes"], counts["train"]
-    ):
+    if counts and len(run.trained.sample):
+        if is_imagenet_size(counts["classes"], counts["train"]):
+            return None
+        dataset = reproduce_splits(run, paths, index)
+        if dataset:
+            return dataset.train
+    if source.groups is None or not len(run.used_images.contents):
         return None
-    dataset = reproduce_splits(run, paths, index)
-    return dataset.train if dataset else None
+    with suppress(UsageError), open_layout(paths, index) as detected:
+        train = with_hashes(read_training_split(detected, paths), "train", index)
+        return train.select(np.flatnonzero(is_among(train, run.used_images.contents)))
+    return None  # Other data need have no training images.
+
+
+def _without_validation_images(
+    test: ImageSource, paths: DataPaths, index: ListingIndex, run: Provenance
+) -> ImageSource:
+    """Return the test images without the run's validation images, and without their groups."""
+    description, validated = f"test images of {paths}", is_among(test, run.splits.chose)
+    if test.groups is not None and len(run.splits.chose):
+        with suppress(UsageError):  # Other data need have no validation images.
+            val = with_hashes(_open_validation(paths, index, run).source, "val", index)
+            validated |= shares_group(
+                test, val.select(np.flatnonzero(is_among(val, run.splits.chose)))
+            )
+    if not validated.any():
+        return test
+    if validated.all():
+        raise UsageError(
+            f"All {description} are in the same groups as validation images, by {test.grouped_by}. "
+            "Keep each group in one split. If the images of a group are not related, pass "
+            "--group-by none."
+        )
+    left_out = WarningText(
+        f"{validated.sum():,} of the {description} are left out, as they are validation images "
+        "that were used to select the best epoch, or are in their groups."
+    )
+    return split_by_mask(test, validated)[0].with_notes(left_out)
 
 
 def _check_leakage(
@@ -251,23 +286,18 @@ def _check_leakage(
     """
     description, val_hashes = f"{SPLIT_NAMES[split]} images of {paths}", run.splits.chose
     source = with_hashes(scored.source, split, index)
-    train = _unrecorded_training_images(paths, index, run)
+    train = _learnt_images(source, paths, index, run)
     source = remove_leaked(source, run.used_images, train, index, scored.held_out, description)
-    validated = is_among(source, val_hashes)
-    is_val_split = 2 * validated.sum() > min(len(val_hashes), len(source))
-    if split == "val":
+    is_val_split = 2 * is_among(source, val_hashes).sum() > min(len(val_hashes), len(source))
+    if split == "val" and is_val_split:
         same_size = len(source) == run.data.counts["val"]
-        is_identical = same_size and np.isin(val_hashes, np.ravel(source.hashes)).all()
-        if is_val_split and not (is_identical or scored.data_changed):
+        is_identical = same_size and np.isin(val_hashes, np.asarray(source.hashes)).all()
+        if not (is_identical or scored.data_changed):
             return _with_change_warning(
                 source, paths, "The run validated on a different set of images."
             )
-    elif validated.any() and not is_val_split:
-        left_out = WarningText(
-            f"{validated.sum():,} of the {description} are left out, as they are validation "
-            "images that were used to select the best epoch."
-        )
-        source = split_by_mask(source, validated)[0].with_notes(left_out)
+    elif split == "test" and not is_val_split:
+        source = _without_validation_images(source, paths, index, run)
     # A split that mostly is the run's validation set keeps those images, and is flagged instead.
     return replace(scored, source=source, chose_epoch=bool(is_val_split))
 
@@ -280,6 +310,7 @@ def open_split(
     `run` describes the data that the network was trained on. If it includes image hashes, any image
     that the network learnt from is removed from a validation or test split.
     """
+    paths = replace(paths, group_by=paths.group_by or run.splits.group_by)
     scored = {"train": _open_training, "val": _open_validation, "test": open_test}[split](
         paths, index, run
     )

@@ -14,6 +14,7 @@ from hvdarts.config.resolve import check_exchange
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import require_workers
 from hvdarts.loaders.files.source import Dataset
+from hvdarts.loaders.sets.related import describe_groups
 from hvdarts.loaders.sets.stale_packs import describe_staleness
 from hvdarts.models.errors import WarningText
 from hvdarts.runfolder.checkpoint import RunIdentity
@@ -112,7 +113,13 @@ def resolve_run(
         experiment = replace(experiment, run=RunIdentity.new(folder))
     epochs_done = start.checkpoint.progress.epoch if start.checkpoint else 0
     check_epoch_file_paths(experiment, folder, epochs_done, recovered.in_place)
-    notes = [*start.notes, *dataset.notes, *_ignored_resume_note(request, recovered, folder)]
+    groups = describe_groups(dataset)
+    notes = [
+        *groups,
+        *start.notes,
+        *dataset.notes,
+        *_ignored_resume_note(request, recovered, folder),
+    ]
     best = None
     lacks_best = folder / BEST in recovered.damaged or not (folder / BEST).exists()
     if (

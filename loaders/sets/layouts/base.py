@@ -20,6 +20,8 @@ SPLIT_WORDS = {
     "test": ("test", "testing"),
 }
 _SPLITS = {word: split for split, words in SPLIT_WORDS.items() for word in words}
+# What images are often grouped by, with the larger kinds of group first.
+GROUP_WORDS = ("patient", "subject", "case", "lesion", "video", "clip", "group")
 _WRAPPERS = ("images", "image", "imgs", "img", "jpg", "jpegimages", "data", "dataset")
 
 

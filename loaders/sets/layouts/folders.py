@@ -3,6 +3,7 @@
 import os
 import posixpath
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from hvdarts.loaders.files.listing import (
     subfolders,
 )
 from hvdarts.loaders.files.source import FileStore, ImageSource, NameList, sort_classes
+from hvdarts.loaders.labels.extra_columns import columns_by_name
 from hvdarts.loaders.labels.flat_folder import find_label_file, label_flat_images
 from hvdarts.loaders.labels.listed_images import find_table, read_required_table, source_from_table
 from hvdarts.loaders.labels.spellings import appearance_key, merge_look_alikes, normalise_name
@@ -146,7 +148,9 @@ def read_labelled_folder(root: Path, location: DataLocation) -> ImageSource:
     source = relabel_nested(_read_class_folders(root, location), location, root)
     if table and not (location.class_folders or location.index.lenient) and is_label_table(table):
         _require_agreement(table, source)
-    return source
+    # The folders give the classes, but a table may still say which images are related.
+    table = find_table(root) or (root.is_relative_to(location.path) and find_table(location.path))
+    return replace(source, columns=columns_by_name(table, source.names, root)) if table else source
 
 
 def has_labels(root: Path, location: DataLocation) -> bool:

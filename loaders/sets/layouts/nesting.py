@@ -9,13 +9,14 @@ from pathlib import Path
 from hvdarts.loaders.files.listing import decode_names
 from hvdarts.loaders.files.source import ImageSource, source_from_labels
 from hvdarts.loaders.labels.spellings import merge_look_alikes
-from hvdarts.loaders.sets.layouts.base import DataLocation, is_wrapper, split_in_name
+from hvdarts.loaders.sets.layouts.base import GROUP_WORDS, DataLocation, is_wrapper, split_in_name
 from hvdarts.utils.errors import UsageError, join_first
 
 FolderLevels = tuple[str, ...]  # The folders above an image, from the outermost.
 _PART = re.compile(
     r"(.*[^a-z])?(part|fold|batch|shard|chunk|split|subset|dis[ck]|images)[^a-z]?\d+", re.IGNORECASE
 )
+_GROUP = re.compile(rf"({'|'.join(GROUP_WORDS)})[\W_]?\d\w*", re.IGNORECASE)
 _NO_CLASS = re.compile(r"masks?|annotations?|labels|segmentations?|thumbnails", re.IGNORECASE)
 _CLASS_OF: dict[str, Callable[[FolderLevels], str]] = {
     "inner": lambda levels: levels[:2][-1],
@@ -31,6 +32,11 @@ def folder_levels(folder: str) -> FolderLevels:
     """
     first, *rest = (name for name, _ in groupby(folder.split("/")))
     return (first, *(name for name in rest if not is_wrapper(name)))
+
+
+def is_part_folder(name: str) -> bool:
+    """Return whether a folder is named like a numbered part of a data set, such as part1."""
+    return bool(_PART.fullmatch(name))
 
 
 def is_grouped_by_letter(folders: Collection[FolderLevels]) -> bool:
@@ -53,13 +59,16 @@ def _require_one_level(folders: Collection[FolderLevels], root: Path) -> None:
     outer, direct = {f[0] for f in folders}, {f[0] for f in folders if len(f) == 1}
     pairs = sorted({f[:2] for f in folders if len(f) > 1})
     groups = [name for name, count in Counter(p[0] for p in pairs).items() if count > 1]
+    if all(_GROUP.fullmatch(inner) for _, inner in pairs):  # As in benign/patient_07/.
+        return
     copies = [pair for pair in pairs if pair[1] in outer]
     if copies or (groups and 2 * len(direct) <= len(outer)):
         first = (copies or pairs)[0]
         raise UsageError(
             f"The folders in {root} ({join_first(sorted(outer))}) hold folders, such as "
             f"{'/'.join(first)}. Say which is the class with --class-folders: outer ({first[0]}), "
-            f"inner ({first[1]}) or both ({'/'.join(first)})."
+            f"inner ({first[1]}) or both ({'/'.join(first)}). With outer, the images of each inner "
+            "folder are held out together, unless you add --group-by none."
         )
 
 

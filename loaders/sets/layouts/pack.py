@@ -46,6 +46,7 @@ def _migrate(description: dict[str, Any]) -> dict[str, Any]:
         "rule": BY_RANK,
         "content": "",
         "shrunk_before": "",
+        "grouped_by": None,
         "source": {},
         "sources": {},
         "sha256": {},
@@ -66,6 +67,7 @@ def _is_valid(description: dict[str, Any]) -> bool:
         and _is_dict_of(shards.get("test", {}), int)
         and all(isinstance(description[key], str) for key in texts)
         and isinstance(description["source"], dict)
+        and isinstance(description["grouped_by"], str | None)
     )
 
 
@@ -119,7 +121,13 @@ def _read_split(folder: Path, description: dict[str, Any], split: str) -> ImageS
     store.image_checksums = arrays.get("sums")
     store.partial_hashes, store.content_hashes = arrays.get("marks"), arrays.get("contents")
     return ImageSource(
-        NameList(arrays["names"].tobytes()), description["classes"], arrays["labels"], store
+        NameList(arrays["names"].tobytes()),
+        description["classes"],
+        arrays["labels"],
+        store,
+        groups=arrays.get("groups"),
+        grouped_by=description["grouped_by"] or "",
+        groups_are_recorded=description["grouped_by"] is not None,
     )
 
 

@@ -11,7 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from hvdarts.loaders.files.source import ImagePayload, ImageSource, NameList, sort_classes
+from hvdarts.loaders.files.source import (
+    ExtraColumns,
+    ImagePayload,
+    ImageSource,
+    NameList,
+    sort_classes,
+)
 from hvdarts.loaders.labels.classes import numbered_classes
 from hvdarts.loaders.labels.spellings import clean_text_labels
 from hvdarts.loaders.sets.layouts.base import (
@@ -100,6 +106,17 @@ def _integer_labels(columns: list[Any], path: Path) -> tuple[np.ndarray, list[st
     return np.array([label_of.get(text, -1) for text in texts]), classes
 
 
+def _read_column(files: list[Path], name: str) -> list[str]:
+    """Return a column's value in each row of the parquet files, as text."""
+    values = []
+    for file in map(_open, files):
+        if name in file.schema_arrow.names:
+            values += file.read([name], use_threads=False).column(0).to_pylist()
+        else:
+            values += [None] * file.metadata.num_rows
+    return [str(value) if isinstance(value, str | int | float) else "" for value in values]
+
+
 def _read_split(location: DataLocation, files: list[Path]) -> ImageSource:
     """Build a split from parquet files, leaving out the rows that have no label."""
     require_all_shards(files)
@@ -128,6 +145,8 @@ def _read_split(location: DataLocation, files: list[Path]) -> ImageSource:
     if len(classes) <= labels.max():
         classes = numbered_classes(labels, location.path)
     source = ImageSource(NameList(b"".join(names)), classes, labels.astype(np.int32), store)
+    columns = ExtraColumns(files[0], lambda: list(schema.names), partial(_read_column, files))
+    source = replace(source, columns=columns)
     missing = int((labels < 0).sum())
     if missing:
         source = source.with_notes(
