@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from torch import Tensor
+
 from hvdarts.config.options import DataOptions, MachineOptions, ResolvedOptions
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import AfterRound
@@ -25,13 +27,16 @@ from hvdarts.utils.files import write_result
 from hvdarts.utils.options import extract_options
 
 
-def _load_unscored_best(
-    folder: Path, experiment: Experiment
-) -> tuple[TrainedModel, dict[str, int]] | None:
-    """Return the model in the run's best checkpoint, and a dict with its epoch and step.
+def _trained_model(experiment: Experiment, weights: dict[str, Tensor]) -> TrainedModel:
+    stored = StoredNetwork(experiment.network, weights, {}, experiment.provenance)
+    return TrainedModel(stored, experiment.classes, experiment.preprocessing, experiment)
 
-    Returns None if test.json already holds that checkpoint's test score. If test.json holds the
-    score of another checkpoint, it is deleted.
+
+def _load_best(folder: Path, experiment: Experiment) -> tuple[TrainedModel, dict[str, int], str]:
+    """Return the model in the run's best checkpoint, its epoch and step, and its test images.
+
+    The last value is the identity of the images on which test.json scores that checkpoint, or "" if
+    that is unknown. If test.json holds the score of another checkpoint, it is deleted.
     """
     if not (folder / BEST).exists():
         raise UsageError(f"No checkpoint holds the best score, so {folder} has no {BEST}.")
@@ -40,13 +45,13 @@ def _load_unscored_best(
         raise UsageError(
             f"{folder / BEST} is not this run's best checkpoint. Restore the original file."
         )
-    progress, existing_score = saved.progress, read_final_score(folder)
-    if existing_score and existing_score.step == progress.step:
-        return None
-    (folder / FINAL_SCORE_FILE).unlink(missing_ok=True)
-    stored = StoredNetwork(experiment.network, saved.state.state_dict, {}, experiment.provenance)
-    trained = TrainedModel(stored, experiment.classes, experiment.preprocessing, experiment)
-    return trained, {"epoch": progress.epoch + bool(progress.cursor), "step": progress.step}
+    progress, score = saved.progress, read_final_score(folder)
+    if not (score and score.step == progress.step):
+        score = None
+        (folder / FINAL_SCORE_FILE).unlink(missing_ok=True)
+    position = {"epoch": progress.epoch + bool(progress.cursor), "step": progress.step}
+    trained = _trained_model(experiment, saved.state.state_dict)
+    return trained, position, score.image_set if score else ""
 
 
 def _infer_options(run: ResolvedOptions, checkpoint: Path) -> InferOptions:
@@ -62,6 +67,15 @@ def _infer_options(run: ResolvedOptions, checkpoint: Path) -> InferOptions:
     return replace(options, classes=None)
 
 
+def current_test_identity(experiment: Experiment) -> str:
+    """Return the identity of the test images and labels on which a run would be scored now.
+
+    The run's test.json is up to date if its "image_set" equals this. Only one process takes part.
+    """
+    options = _infer_options(experiment.options, Path(experiment.run.folder, BEST))
+    return open_split_to_score(options, _trained_model(experiment, {}), World()).identity
+
+
 def score_test_split(
     experiment: Experiment,
     folder: RunFolder,
@@ -72,24 +86,28 @@ def score_test_split(
 ) -> bool:
     """Score the run's best checkpoint on the test split, and write the result to test.json.
 
-    Does nothing if the data set has no test split. If scoring fails, it warns instead of failing
-    the finished run. `after_round` is called after each batch, and can stop the scoring early.
-    Returns False after such a stop, and otherwise True. All ranks must call this.
+    Does nothing if the data set has no test split, or if test.json already holds the score on the
+    same images and labels. If scoring fails, it warns instead of failing the finished run.
+    `after_round` is called after each batch, and can stop the scoring early. Returns False after
+    such a stop, and otherwise True. All ranks must call this.
     """
     origin = experiment.provenance.splits.test_origin
     if not origin:
         return True
     try:
-        best = run_on_rank_0(world, lambda: _load_unscored_best(folder.path, experiment))
-        if not best:
-            return True
-        trained, position = best
-        if any(world.gather(after_round(0, 1))):
+        trained, position, scored_on = run_on_rank_0(
+            world, lambda: _load_best(folder.path, experiment)
+        )
+        if not scored_on and any(world.gather(after_round(0, 1))):
             return False
         watchdog.expect("opening the test split", slow=True)
         options = _infer_options(experiment.options, folder.path / BEST)
-        session = InferenceContext(options, trained, world, machine, watchdog, folder.log)
         test_split = open_split_to_score(options, trained, world)
+        if scored_on:
+            if world.broadcast(test_split.identity == scored_on):
+                return True
+            folder.log.info("The test images or labels have changed, so they are scored again.")
+        session = InferenceContext(options, trained, world, machine, watchdog, folder.log)
         scored = score_split(session, test_split, after_round)
         if scored is None:
             return False
