@@ -12,7 +12,7 @@ from pathlib import Path
 from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.comparison.formats import to_csv, to_latex, to_markdown, to_text
-from hvdarts.tools.comparison.groups import group_seeds
+from hvdarts.tools.comparison.groups import ReportRow, group_seeds
 from hvdarts.tools.comparison.page import to_html
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import make_table
@@ -54,9 +54,9 @@ def report(folders: list[str], options: ReportOptions) -> None:
         output = OutputFile(Path(options.output), "report", overwrite=options.overwrite)
         output.check()
     runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
-    groups = group_seeds(runs) if options.group else [[run] for run in runs]
+    single_rows = [ReportRow(run.options.name or "", [run]) for run in runs]
     table = make_table(
-        groups,
+        group_seeds(runs) if options.group else single_rows,
         options.columns,
         options.sort,
         options.error,

@@ -2,19 +2,25 @@
 
 import csv
 import json
+import math
 import re
 import shutil
 import statistics
 import subprocess
-from contextlib import chdir
+from contextlib import chdir, contextmanager
+from functools import cache
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
 from hvdarts import search
+from hvdarts.models.latency import UnrepeatableTiming
 from hvdarts.tools import report
+from hvdarts.tools.comparison.runs import read_run
+from hvdarts.training.final_score import current_test_identity
 from tests.support import (
     FIXTURES,
     TINY,
@@ -68,6 +74,20 @@ def variant(folder, top1=50.0, **options):
     return folder
 
 
+@contextmanager
+def edited(folder):
+    """Yield the content of a run's latest checkpoint, and save it afterwards."""
+    content = checkpoint(folder)
+    yield content
+    torch.save(content, f"{folder}/checkpoint.pth.tar")
+
+
+def record_failure(folder, reason):
+    path = Path(folder, "status.json")
+    status = json.loads(path.read_text()) | {"state": "failed", "reason": reason}
+    path.write_text(json.dumps(status))
+
+
 def edit_test(folder, **values):
     path = Path(folder, "test.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
@@ -82,6 +102,126 @@ def report_text(suffix, *flags):
 def table(*flags):
     """Run `hvdarts report`, and return the rows of its CSV as dicts."""
     return list(csv.DictReader(report_text("csv", *flags).splitlines()))
+
+
+def assert_in_every_form(capsys, folders, *phrases):
+    """Check that all five forms of the table show `phrases`, though --columns omits the notes."""
+    flags = [*folders, "--columns", "name,test_top1"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "read_run", cache(report.read_run))
+        texts = [report_text(suffix, *flags) for suffix in ("md", "csv", "tex", "html")]
+        patch.setattr("sys.stdout.isatty", lambda: True)
+        assert report.main(flags) == 0
+    for text in (*texts, capsys.readouterr().out):
+        assert all(phrase in text.replace("\\", "") for phrase in phrases), text
+
+
+def test_failed_diverged_and_unfinished_runs_are_named_and_left_out_of_the_mean(capsys):
+    folders = [variant("a", 60.0), variant("b", 70.0, seed=1)]
+    folders += [variant(name, 99.0, seed=seed) for seed, name in enumerate("cdefg", 2)]
+    with edited("c") as content:
+        content["progress"]["history"][-1]["val_loss"] = math.nan
+    edit_test("d", loss=None)
+    with edited("e") as content:
+        content["progress"]["epoch"] = 0
+    record_failure("f", "Out of memory.")
+    with edited("g") as content:
+        content["progress"]["history"][-1]["train_loss"] = 1e9
+    (row,) = table(*folders)
+    counts = [row[key] for key in ("run", "seeds", "failed", "diverged", "unfinished")]
+    assert counts == ["a, b", "2", "1", "3", "1"] and row["test_top1"] == "65.0"
+    notes = ("1 of 7 seeds failed: Out of memory (f)", "3 of 7 seeds diverged", "seeds unfinished")
+    assert_in_every_form(capsys, folders, *notes)
+    page = report_text("html", "a", "c")
+    assert "no score: c (diverged)" in page and page.count('opacity="0.3"') == 2  # Loss and lr.
+    for alone in table(*"cdefg", "--no-group", "--columns", "seeds,best_top1,test_interval"):
+        assert (alone["seeds"], alone["best_top1"], alone["test_interval"]) == ("0", "", "")
+
+
+def test_run_that_failed_before_its_first_checkpoint_counts_in_its_row():
+    Path("early").mkdir()
+    for name in ("config.toml", "status.json"):
+        shutil.copy(f"control1/{name}", "early")
+    record_failure("early", "No GPU.")
+    (row,), (alone,) = table("early", "control0"), table("early")
+    assert (row["seeds"], row["notes"]) == ("1", "1 of 2 seeds failed: No GPU (early)")
+    assert (alone["name"], alone["seeds"], alone["notes"]) == ("random", "0", "failed: No GPU")
+    assert "failed: No GPU" in report_text("html", "early")
+
+
+def test_scores_on_other_test_images_are_not_averaged_ranked_or_subtracted(capsys):
+    scores = {"a": 60.0, "b": 90.0, "c": 80.0, "d": 70.0}
+    for seed, (folder, top1) in enumerate(scores.items()):
+        with edited(variant(folder, top1, seed=seed)) as content:
+            content["provenance"]["cell_origin"] = {}
+    edit_test("b", image_set="relabelled")
+    for folder in "cd":  # As an earlier release wrote them.
+        values = json.loads(Path(folder, "test.json").read_text())
+        del values["image_set"]
+        Path(folder, "test.json").write_text(json.dumps(values))
+    edit_test("control0", top1=65.0)
+    rows = table(*scores, "control0", "--sort", "test_top1")
+    assert [(row["run"], row["test_top1"], row["vs_random"]) for row in rows] == [
+        ("control0", "65.0", ""),
+        ("a", "60.0", "-5.0"),
+        ("b", "90.0", ""),
+        ("c, d", "75.0", ""),
+    ]
+    assert "not compared with random" in rows[2]["notes"] and rows[2]["test_set"] == "relabelled"
+    assert "did not record its test images" in rows[3]["notes"]
+    assert_in_every_form(capsys, ["a", "b"], "the rows differ in their test images or labels")
+
+
+def test_runs_that_were_validated_differently_do_not_share_a_row():
+    folders = [variant(name, seed=seed) for seed, name in enumerate("abc")]
+    with edited("b") as content:  # As after --eval-steps in a launch before the last.
+        progress = content["progress"]
+        progress["evaluations"] = [progress["history"][0] | {"step": 1, "val_top1": 0.0}]
+    with edited("c") as content:
+        content["provenance"]["data"]["content"] = ""
+    _, often, unknown, flagged = table(*folders, variant("d", seed=3, eval_steps=1))
+    assert "validated more often" in often["notes"] and "differ in eval-steps" in flagged["notes"]
+    assert "may differ in their validation images" in unknown["notes"]
+    assert report_text("html", "a", "c").count("<h3>Validated on") == 2
+
+
+def test_cell_given_as_text_is_a_retraining_and_not_another_search():
+    folders = [variant("a", 60.0), variant("b", 70.0, seed=1), variant("c", seed=2)]
+    with edited("b") as content:
+        content["provenance"]["cell_origin"] = {}
+    (row,) = table("b", "a")
+    assert (row["searches"], row["seeds"], row.get("search_sd")) == ("1", "2", None)
+    with edited("c") as content:  # Another method found the same cell.
+        content["provenance"]["cell_origin"]["recipe"] = "darts"
+    assert [row["method"] for row in table(*folders)] == ["random", "", "darts"]
+
+
+def test_warnings_of_any_retraining_and_a_broken_budget_reach_every_form(capsys):
+    with edited(variant("again", name="random", seed=1)) as content:
+        content["provenance"]["doubts"] = ["it was searched with other code"]
+        content["provenance"]["cell_origin"]["budget"] = {"max_params": 100}
+    edit_test("again", chose_epoch=True)
+    notes = ("with search seed 0: it was searched with other code", "budget of 100 parameters")
+    assert_in_every_form(capsys, ["control0", "control1", "again"], *notes, "is optimistic")
+    for folder in ("drawn0", "searched"):
+        path = Path(folder, "genotype.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"doubts": ["it is odd"]}))
+        assert "it is odd" in table(folder, "--columns", "cell")[0]["notes"]
+
+
+def test_latency_is_of_the_runs_own_weights_and_is_refused_if_it_does_not_repeat(
+    monkeypatch, capsys
+):
+    timed = []
+    monkeypatch.setattr("hvdarts.tools.comparison.runs.require_onnx", lambda purpose: None)
+    target = "hvdarts.tools.comparison.runs.measure_latency"
+    monkeypatch.setattr(target, lambda network: timed.append(network) or 1.5)
+    (row,) = table(variant("a"), variant("b", seed=1), "--latency")
+    (network,), saved = timed, torch.load("a/model_best.pth.tar")["state_dict"]
+    assert row["latency_ms"] == "1.5"
+    assert all(torch.equal(value, saved[key]) for key, value in network.state_dict().items())
+    monkeypatch.setattr(target, mock.Mock(side_effect=UnrepeatableTiming("Busy.")))
+    assert "Busy." in error_message_of(capsys, report.main, "a", "--latency")
 
 
 def test_cells_of_one_name_share_a_row_only_if_sampled_with_the_same_settings(capsys):
@@ -130,6 +270,24 @@ def test_finished_run_can_be_renamed_and_keeps_the_new_name(photos):
         assert row["name"] == OURS and row["test_top1"]
 
 
+def test_same_command_scores_again_if_the_test_images_changed_or_were_not_recorded(photos, capsys):
+    data = shutil.copytree(photos, Path("data"))
+    flags = [*training_flags(data), "--arch", "drawn0", "--save", "control0"]
+    experiment, path = read_run("control0").experiment, Path("control0/test.json")
+    first = json.loads(path.read_text())
+    assert current_test_identity(experiment) == first["image_set"]
+    edit_test("control0", image_set="", top1=1.0)
+    train_in_process(*flags)
+    assert json.loads(path.read_text()) == first
+    one, other, *_ = sorted((data / "val").iterdir())  # Swap the labels of two test classes.
+    for source, target in ((one, "spare"), (other, one), ("spare", other)):
+        Path(source).rename(target)
+    train_in_process(*flags)
+    second = json.loads(path.read_text())
+    assert second["image_set"] != first["image_set"] and second["loss"] != first["loss"]
+    assert "have changed" in capsys.readouterr().out
+
+
 def test_splits_are_named_and_a_stale_test_score_is_not_shown():
     (row,), test = table("control0"), json.loads(Path("control0/test.json").read_text())
     expected = (test["balanced_top1"], read_jsonl("control0")[0]["val_balanced_top1"])
@@ -137,7 +295,9 @@ def test_splits_are_named_and_a_stale_test_score_is_not_shown():
     assert found == pytest.approx(expected)
     splits = (row["val_split"], row["test_split"], row["test_chose_epoch"])
     assert splits == ("held out of train", "val", "no")
-    text = report_text("md", "control0", str(FIXTURES / "format-1/run"))
+    with edited(shutil.copytree(FIXTURES / "format-1/run", "old")) as content:
+        content["options"]["epochs"] = content["progress"]["epoch"]  # It then has a score.
+    text = report_text("md", "control0", "old")
     assert "held out of the training split, which also chose the best epoch (random)" in text
     assert "validation split, which had no part in choosing" in text and "not recorded" in text
     assert "Test balanced" not in text  # The classes are the same size.

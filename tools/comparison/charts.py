@@ -18,6 +18,7 @@ class Curve(NamedTuple):
     style: int
     name: str
     points: list[tuple[float, float]]  # An epoch and a value.
+    faint: bool = False
 
 
 def _ticks(low: float, high: float, min_step: float = 0) -> list[float]:
@@ -82,12 +83,12 @@ def line_chart(
         "<title>A new stage begins</title></path>"
         for epoch in stage_ends
     ]
-    for style, name, curve_points in curves:
+    for style, name, curve_points, faint in (curve for curve in curves if curve.points):
         # The first point comes twice, so that a run of one epoch shows as a dot.
         path = " ".join(f"{x_at(x)},{y_at(y)}" for x, y in curve_points[:1] + curve_points)
         parts.append(
             f'<polyline points="{path}" fill="none" {_stroke(style)} stroke-linecap="round" '
-            f'stroke-width="{2 if len(curve_points) > 1 else 6}">'
+            f'stroke-width="{2 if len(curve_points) > 1 else 6}" opacity="{0.3 if faint else 1}">'
             f"<title>{escape(name)}</title></polyline>"
         )
     box = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'

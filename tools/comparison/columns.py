@@ -2,18 +2,12 @@
 
 import statistics
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import cast
+from typing import get_args
 
-from hvdarts.models.build import build_network
-from hvdarts.models.errors import ModelError
-from hvdarts.models.exporting import require_onnx
-from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency
-from hvdarts.models.spec import NetworkSpec
-from hvdarts.tools.comparison.control import difference_from_control, is_tested, top1_by_search
-from hvdarts.tools.comparison.groups import RunGroup, by_search, row_label
+from hvdarts.models.latency import LATENCY_CONDITIONS
+from hvdarts.tools.comparison.control import difference_from_control, top1_by_search
+from hvdarts.tools.comparison.groups import ReportRow, by_search, row_label
 from hvdarts.tools.comparison.intervals import (
     Interval,
     binomial_interval,
@@ -21,6 +15,7 @@ from hvdarts.tools.comparison.intervals import (
     std_within_cells,
 )
 from hvdarts.tools.comparison.notes import row_warnings, setting_notes, val_origin
+from hvdarts.tools.comparison.results import NoScoreKind
 from hvdarts.tools.comparison.runs import RunSummary
 
 Reader = Callable[[RunSummary], float | None]
@@ -94,7 +89,7 @@ class ReportColumn:
 
     name: str  # In --columns, --sort and CSV.
     title: str  # In the forms that people read.
-    read: Callable[[RunGroup], str | Statistic]
+    read: Callable[[ReportRow], str | Statistic]
     accuracy: str = ""  # For an accuracy, its source: Best, Last, Test, Supernet, Paper or Control.
     optional: bool = False  # By default it is shown only if some row has a value.
     # CSV's default columns are sorted by this. A program may read them by position, so a new
@@ -108,8 +103,8 @@ class ReportColumn:
     def as_error(self) -> "ReportColumn":
         """Return a copy of this accuracy column that shows error rates."""
 
-        def read(group: RunGroup) -> str | Statistic:
-            value = self.read(group)
+        def read(row: ReportRow) -> str | Statistic:
+            value = self.read(row)
             return value if isinstance(value, str) else value.as_error()
 
         return replace(self, name=f"{self.name}_error", title=f"{self.title} error", read=read)
@@ -117,33 +112,34 @@ class ReportColumn:
 
 def _over_seeds(
     read: Reader, digits: int = 2, exact: bool = False
-) -> Callable[[RunGroup], Statistic]:
-    """Return a function that computes a metric's mean and standard deviation over a list of runs.
+) -> Callable[[ReportRow], Statistic]:
+    """Return a function that computes a metric's mean and standard deviation over a row's runs.
 
     `read` gets the metric from one run. Set `exact` for a noise-free metric, such as a parameter
     count, so that "± 0" is not shown.
     """
 
-    def summarise(group: RunGroup) -> Statistic:
-        values = [value for value in map(read, group) if value is not None]
-        if len(values) < len(group):
+    def summarise(row: ReportRow) -> Statistic:
+        values = [value for value in map(read, row.shown) if value is not None]
+        if not values or len(values) < len(row.shown):
             return Statistic(None)
         has_spread = len(set(values) if exact else values) > 1
         # Each search counts once, however often its cell was trained.
-        mean = statistics.mean(statistics.mean(map(read, runs)) for runs in by_search(group))  # type: ignore[type-var]
+        searches = by_search(row.shown)
+        mean = statistics.mean(statistics.mean(map(read, runs)) for runs in searches)  # type: ignore[type-var]
         return Statistic(mean, statistics.stdev(values) if has_spread else None, digits)
 
     return summarise
 
 
-def _mean(read: Reader, factor: float) -> Callable[[RunGroup], Statistic]:
-    """Return a function that maps a list of runs to the mean of `read(run)`, times `factor`.
+def _mean(read: Reader, factor: float) -> Callable[[ReportRow], Statistic]:
+    """Return a function that maps a row to its runs' mean of `read(run)`, times `factor`.
 
     Runs for which `read` returns None are skipped.
     """
 
-    def summarise(group: RunGroup) -> Statistic:
-        values = [value for value in map(read, group) if value is not None]
+    def summarise(row: ReportRow) -> Statistic:
+        values = [value for value in map(read, row.shown) if value is not None]
         return Statistic(factor * statistics.fmean(values) if values else None)
 
     return summarise
@@ -158,13 +154,12 @@ def _score_column(source: str, metric: str) -> ReportColumn:
 
     def read(run: RunSummary) -> float | None:
         applies = run.is_search if source == "Supernet" else run.trained
-        if not (applies and run.scores):
+        scores = run.scores
+        if not (applies and scores):
             return None
         if source == "Test":
-            return getattr(run.test, metric, None)
-        # This validation scored the network in model_best.pth.tar.
-        best = max(run.scores, key=lambda row: row["val_top1"])
-        return (best if source == "Best" else run.scores[-1]).get(f"val_{metric}")
+            return getattr(scores.test, metric, None)
+        return (scores.best if source == "Best" else scores.last).get(f"val_{metric}")
 
     name, title = f"{source.lower()}_{metric}", f"{source} {METRIC_TITLES[metric]}"
     is_balanced = metric == "balanced_top1"
@@ -182,8 +177,8 @@ def _score_column(source: str, metric: str) -> ReportColumn:
     )
 
 
-def _millions(key: str, digits: int) -> Callable[[RunGroup], Statistic]:
-    """Return a function that maps a list of runs to their mean network size, in millions.
+def _millions(key: str, digits: int) -> Callable[[ReportRow], Statistic]:
+    """Return a function that maps a row to its runs' mean network size, in millions.
 
     `key` selects the measure of size: "parameters" or "mult_adds".
     """
@@ -201,95 +196,107 @@ def _exchange_column(title: str, key: str, factor: float) -> ReportColumn:
     )
 
 
-def _distinct_texts(read: Callable[[RunSummary], str]) -> Callable[[RunGroup], str]:
+def _distinct_texts(read: Callable[[RunSummary], str]) -> Callable[[ReportRow], str]:
     """Return a function that reads a string from each run and joins the distinct ones by commas."""
-    return lambda group: ", ".join(dict.fromkeys(filter(None, map(read, group))))
+    return lambda row: ", ".join(dict.fromkeys(filter(None, map(read, row.shown))))
 
 
-def _cell_summary(group: RunGroup) -> str:
+def _cell_summary(row: ReportRow) -> str:
     """Return the name of the runs' DARTS cell, or a count such as "3 cells" if they differ."""
-    names = {run.cell_name for run in group}
-    return names.pop() if len(names) == 1 else f"{len(names)} cells"
+    names = {run.cell_name for run in row.shown if run.cells or run.trained}
+    if len(names) > 1:
+        return f"{len(names)} cells"
+    return names.pop() if names else _distinct_texts(lambda run: run.cell_name)(row)
 
 
-def _test_interval(group: RunGroup) -> IntervalEstimate:
-    """Return the test top-1 of the only run in `group`, with a binomial 95% confidence interval.
+def _test_interval(row: ReportRow) -> IntervalEstimate:
+    """Return the test top-1 of a row's only scored run, with a binomial 95% confidence interval.
 
-    Return an empty estimate if the run has no test score, or if `group` has several runs. For
+    Return an empty estimate if the run has no test score, or if `row` has several runs. For
     several runs the report shows a standard deviation instead.
     """
-    test = group[0].test
-    if len(group) > 1 or not test:
+    test = row.scores[0].test if len(row.scores) == 1 else None
+    if not test:
         return IntervalEstimate(None)
     return IntervalEstimate(test.top1, interval=binomial_interval(test.top1, test.images))
 
 
 def _top1_deviation(
     deviation: Callable[[list[list[float]]], float | None],
-) -> Callable[[RunGroup], Statistic]:
+) -> Callable[[ReportRow], Statistic]:
     """Return a function that computes a standard deviation of several runs' top-1 scores.
 
     `deviation` is the formula to use. It receives one list of scores per architecture.
     """
 
-    def summarise(group: RunGroup) -> Statistic:
-        scored = all(run.trained and run.scores for run in group)
-        return Statistic(deviation(top1_by_search(group, is_tested(group))) if scored else None)
+    def summarise(row: ReportRow) -> Statistic:
+        if not row.is_scored_training:
+            return Statistic(None)
+        return Statistic(deviation(top1_by_search(row, tested=row.test_set is not None)))
 
     return summarise
 
 
-def _search_count(group: RunGroup) -> Statistic:
-    return Statistic(len(by_search(group)) if group[0].cell_origin else None, digits=0)
+def _search_count(row: ReportRow) -> Statistic:
+    """Return the number of searches that found the cells of a row's scored runs."""
+    if not any(run.search for run in row.shown):
+        return Statistic(None)
+    return Statistic(len({run.search for run in row.runs if run.scores}), digits=0)
 
 
-def _search_hours(group: RunGroup) -> Statistic:
+def _no_score_column(kind: NoScoreKind) -> ReportColumn:
+    """Return the column that counts the runs that a row leaves out for one `kind` of reason."""
+
+    def count(row: ReportRow) -> Statistic:
+        kinds = [result.kind for result in row.without_score.values()]
+        return Statistic(kinds.count(kind), digits=0)
+
+    return ReportColumn(kind, kind.capitalize(), count, csv_order=4, csv_only=True)
+
+
+def _search_hours(row: ReportRow) -> Statistic:
     """Return the mean device-hours of the architecture searches that found these runs' cells.
 
     A search counts once, however many runs trained its cell.
     """
-    seconds = [runs[0].search_seconds for runs in by_search(group)]
-    if None in seconds:
+    seconds = {
+        run.search: run.search_seconds for run in row.shown if run.search_seconds is not None
+    }
+    if not seconds or len(seconds) < len(by_search(row.shown)):
         return Statistic(None)
-    hours = statistics.fmean(cast(list[float], seconds)) / 3600
+    hours = statistics.fmean(seconds.values()) / 3600
     if not hours:
         return Statistic(hours, digits=0)
     return Statistic(hours, digits=4 if hours < 0.1 else 2)
 
 
-@cache
-def _latency_of(spec: NetworkSpec) -> float | None:
-    require_onnx("Measuring latency")
-    with suppress(ModelError):  # Not every classifier has an ONNX form.
-        return measure_latency(build_network(spec))
-    return None
+def _latency(row: ReportRow) -> Statistic:
+    """Return the mean latency of a row's networks, in milliseconds.
 
-
-def _latency(run: RunSummary) -> float | None:
-    """Return the latency of a run's network in milliseconds, or None if it cannot be measured."""
-    spec = run.trained.network if run.trained else None
-    # A report imports no user code, so it cannot build a network with user-defined operations.
-    return _latency_of(spec) if spec and not spec.operations else None
-
-
-def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
-    """Return every column that a report's table can have, in display order.
-
-    `groups` holds one list of runs for each table row.
+    An export takes seconds, so of several runs with one architecture only the first is timed.
     """
+    first = {run.cells: run for run in reversed(row.shown)}
+    return _over_seeds(lambda run: first[run.cells].latency, 3, exact=True)(row)
 
-    def notes(group: RunGroup) -> str:
-        return "; ".join(row_warnings(group, groups) + setting_notes(group, groups))
 
-    def test_chose_epoch(run: RunSummary) -> str:
-        if not run.test:
-            return ""
-        return "yes" if run.test.chose_epoch else "no"
+def _test_origin(run: RunSummary) -> str:
+    return run.scores.test.origin if run.scores and run.scores.test else ""
 
-    def against_control(group: RunGroup) -> IntervalEstimate:
-        gap = difference_from_control(group, groups)
-        if not gap:
-            return IntervalEstimate(None)
+
+def _test_chose_epoch(run: RunSummary) -> str:
+    if not (run.scores and run.scores.test):
+        return ""
+    return "yes" if run.scores.test.chose_epoch else "no"
+
+
+def all_columns(rows: list[ReportRow]) -> list[ReportColumn]:
+    """Return every column that a table with these `rows` can have, in display order."""
+
+    def notes(row: ReportRow) -> str:
+        return "; ".join(row_warnings(row, rows) + setting_notes(row, rows))
+
+    def against_control(row: ReportRow) -> IntervalEstimate:
+        gap = difference_from_control(row, rows)
         return IntervalEstimate(gap.mean, interval=gap.interval, is_difference=True)
 
     hours = _mean(lambda run: run.progress.device_seconds if run.experiment else None, 1 / 3600)
@@ -297,14 +304,14 @@ def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
     # To add a column, declare it here and nowhere else.
     return [
         ReportColumn("name", "Name", row_label, csv_order=1),
-        ReportColumn("run", "Run", _distinct_texts(lambda run: run.folder)),
+        ReportColumn("run", "Run", lambda row: row.folders),
         ReportColumn("cell", "Cell", _cell_summary),
         ReportColumn(
             "method", "Method", _distinct_texts(lambda run: run.method), optional=True, csv_order=2
         ),
-        ReportColumn("recipe", "Recipe", lambda group: group[0].options.recipe),
+        ReportColumn("recipe", "Recipe", _distinct_texts(lambda run: run.options.recipe)),
         ReportColumn("searches", "Searches", _search_count, optional=True, csv_order=2),
-        ReportColumn("seeds", "Seeds", lambda group: Statistic(len(group), digits=0)),
+        ReportColumn("seeds", "Seeds", lambda row: Statistic(len(row.scores), digits=0)),
         *(
             _score_column(which, measure)
             for which in ("Best", "Last", "Test")
@@ -357,7 +364,7 @@ def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
         ReportColumn(
             LATENCY,
             "Latency (ms)",
-            _over_seeds(_latency, 3, exact=True),
+            _latency,
             csv_order=2,
             explanation=f"Latency: {LATENCY_CONDITIONS} of the machine that made this table.",
         ),
@@ -379,15 +386,23 @@ def all_columns(groups: list[RunGroup]) -> list[ReportColumn]:
         ReportColumn(
             "test_split",
             "Test split",
-            _distinct_texts(lambda run: run.test.origin if run.test else ""),
+            _distinct_texts(_test_origin),
             csv_order=1,
             csv_only=True,
         ),
         ReportColumn(
             "test_chose_epoch",
             "Test chose epoch",
-            _distinct_texts(test_chose_epoch),
+            _distinct_texts(_test_chose_epoch),
             csv_order=1,
+            csv_only=True,
+        ),
+        *map(_no_score_column, get_args(NoScoreKind)),
+        ReportColumn(
+            "test_set",
+            "Test set",
+            lambda row: row.test_set.identity if row.test_set else "",
+            csv_order=4,
             csv_only=True,
         ),
     ]

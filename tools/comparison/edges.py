@@ -11,6 +11,7 @@ from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.runfolder.progress import MetricsRow
 from hvdarts.tools.cell_picture import CELL_TITLES, INPUT_NAMES, cell_picture
 from hvdarts.tools.comparison.charts import Curve, line_chart, swatch
+from hvdarts.tools.comparison.results import validation_rows
 from hvdarts.tools.comparison.runs import RunSummary
 from hvdarts.utils.errors import printable
 
@@ -80,7 +81,8 @@ def search_section(run: RunSummary) -> list[str]:
     if not (cells and run.experiment and isinstance(options, ResolvedSearch)):
         return []
     steps = math.ceil(run.experiment.data.counts["train"] / options.global_batch_size)
-    rows = [(min(row["step"] / steps, row["epoch"]), row) for row in run.scores]
+    validations = validation_rows(run.progress)
+    rows = [(min(row["step"] / steps, row["epoch"]), row) for row in validations]
     space = options.first_space
     legend = (
         f"<span>{swatch(i)} {escape(printable(name))}</span>"
@@ -97,7 +99,7 @@ def search_section(run: RunSummary) -> list[str]:
         caption += " The budget may have ruled a stronger candidate out."
     warning = f"The cell has collapsed. {collapse_advice(cells, options)}"
     return [
-        f"<h2>Search {escape(printable(run.folder))}</h2>",
+        f"<h2>Search {escape(run.label)}</h2>",
         *([f"<p><b>{escape(warning)}</b></p>"] if has_collapsed(cells) else []),
         cell_picture(run.cell_name, cells),
         f"<p>{caption}</p>",

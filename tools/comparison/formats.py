@@ -22,7 +22,7 @@ def _render_body(table: ReportTable, table_format: str, escape: Callable[[str], 
 
     `escape` is applied to every heading and value.
     """
-    rows = list(map(table.cells, table.groups))
+    rows = list(map(table.cells, table.rows))
     alignments = ["right" if isinstance(value, Statistic) else "left" for value in rows[0]]
     titles = [escape(column.title) for column in table.columns]
     cells = [[escape(str(value)) for value in row] for row in rows]
@@ -42,7 +42,7 @@ def to_markdown(table: ReportTable) -> str:
 
 def to_csv(table: ReportTable) -> str:
     """Render the table as CSV, with extra columns for standard deviations and interval bounds."""
-    rows, cells = [], list(map(table.cells, table.groups))
+    rows, cells = [], list(map(table.cells, table.rows))
     spread = [
         column.accuracy not in ("", "Paper") or any(getattr(v, "deviation", None) for v in values)
         for column, *values in zip(table.columns, *cells, strict=True)

@@ -7,7 +7,13 @@ from hvdarts.tools.cell_picture import cell_picture
 from hvdarts.tools.comparison.charts import Curve, line_chart, swatch
 from hvdarts.tools.comparison.columns import Statistic
 from hvdarts.tools.comparison.edges import search_section
-from hvdarts.tools.comparison.groups import RunGroup
+from hvdarts.tools.comparison.groups import ReportRow
+from hvdarts.tools.comparison.results import (
+    ImageSet,
+    has_finite_outputs,
+    representatives,
+    validation_set,
+)
 from hvdarts.tools.comparison.runs import RunSummary
 from hvdarts.tools.comparison.table import ReportTable
 from hvdarts.utils.errors import printable
@@ -42,25 +48,46 @@ p { color: #555; }
 """
 
 
+def _curve(style: int, run: RunSummary, key: str) -> Curve:
+    """Return the curve of the metric `key` by epoch. It is faint if the run has no score."""
+    rows = [row for row in run.progress.history if row.get(key) is not None]
+    if key.endswith("_top1"):
+        rows = list(filter(has_finite_outputs, rows))
+    points = [(row["epoch"], row[key]) for row in rows if math.isfinite(row[key])]
+    return Curve(style, run.label, points, faint=not run.scores)
+
+
 def _curve_charts(
-    heading: str, titles: dict[str, str], groups: list[RunGroup], searched: bool
+    heading: str, titles: dict[str, str], rows: list[ReportRow], searched: bool
 ) -> list[str]:
     """Return an HTML section that plots the runs' metrics by epoch, with one chart per metric.
 
     `titles` maps each metric's key to its chart's title. If `searched` is true, plot the search
-    runs in `groups`. Otherwise plot the training runs.
+    runs in `rows`. Otherwise plot the training runs. Runs share charts only if they were validated
+    on the same images.
     """
-    runs = [(i, run) for i, group in enumerate(groups) for run in group if run.experiment]
-    runs = [(i, run) for i, run in runs if run.is_search == searched]
-    parts = [f"<h2>{heading}</h2>"] if runs else []
-    stage_ends = {end for _, run in runs for end in run.stage_ends}
-    for key, title in titles.items():
-        curves = []
-        for i, run in runs:
-            rows = (row for row in run.progress.history if row.get(key) is not None)
-            points = [(row["epoch"], row[key]) for row in rows if math.isfinite(row[key])]
-            curves.append(Curve(i, printable(run.folder), points))
-        parts.append(line_chart(title, curves, stage_ends=stage_ends))
+    plotted = [
+        (validation_set(run.experiment, run.progress), style, run)
+        for style, row in enumerate(rows)
+        for run in row.runs
+        if run.experiment and run.is_search == searched
+    ]
+    chart_of = representatives(images for images, _, _ in plotted)
+    by_images: dict[ImageSet, list[tuple[int, RunSummary]]] = {}
+    for images, style, run in plotted:
+        by_images.setdefault(chart_of[images], []).append((style, run))
+    parts = [f"<h2>{heading}</h2>"] if by_images else []
+    for images, runs in by_images.items():
+        if len(by_images) > 1:
+            labels = ", ".join(run.label for _, run in runs)
+            parts.append(f"<h3>Validated on {images}: {escape(labels)}</h3>")
+        left_out = ", ".join(run.label for _, run in runs if not run.scores)
+        if left_out:
+            parts.append(f"<p>Faint curves are of runs with no score: {escape(left_out)}.</p>")
+        stage_ends = {end for _, run in runs for end in run.stage_ends}
+        for key, title in titles.items():
+            curves = [_curve(style, run, key) for style, run in runs]
+            parts.append(line_chart(title, curves, stage_ends=stage_ends))
     return parts
 
 
@@ -76,13 +103,13 @@ def _html_cell(tag: str, text: object, sample: str | Statistic) -> str:
 def _html_rows(table: ReportTable) -> list[str]:
     """Return the <tr> elements of `table`. A row's notes go into an extra row below it."""
     body = table.without_notes()
-    titles = zip(body.columns, body.cells(table.groups[0]), strict=True)
+    titles = zip(body.columns, body.cells(table.rows[0]), strict=True)
     headings = "".join(_html_cell("th", column.title, sample) for column, sample in titles)
     rows = [f"<tr><th></th>{headings}</tr>"]
-    for i, group in enumerate(table.groups):
-        cells = "".join(_html_cell("td", value, value) for value in body.cells(group))
+    for i, row in enumerate(table.rows):
+        cells = "".join(_html_cell("td", value, value) for value in body.cells(row))
         rows.append(f"<tr><td>{swatch(i)}</td>{cells}</tr>")
-        notes = escape(table.notes(group))
+        notes = escape(table.notes(row))
         if notes:
             span = len(body.columns)
             rows.append(f'<tr class="notes"><td></td><td colspan="{span}">{notes}</td></tr>')
@@ -117,7 +144,7 @@ def to_html(table: ReportTable, short: ReportTable | None = None) -> str:
     `short` is an optional version of the table with fewer columns. If given, it is shown first, and
     the full table is folded away below it.
     """
-    runs = [run for group in table.groups for run in group]
+    runs = [run for row in table.rows for run in row.runs]
     tables = [*_html_table(table), "<p>Settings that differ between runs are below each row.</p>"]
     if short:
         tables = [
@@ -134,9 +161,9 @@ def to_html(table: ReportTable, short: ReportTable | None = None) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>hvdarts report</title>\n<style>{STYLE}</style>\n<h1>Runs</h1>",
             *tables,
-            *_curve_charts("Curves", CURVES, table.groups, searched=False),
+            *_curve_charts("Curves", CURVES, table.rows, searched=False),
             *(["<h2>Cells</h2>", *pictures] if pictures else []),
-            *_curve_charts("Searches", SEARCH_CURVES, table.groups, searched=True),
+            *_curve_charts("Searches", SEARCH_CURVES, table.rows, searched=True),
             *(part for run in runs for part in search_section(run)),
             "</html>\n",
         ]

@@ -1,46 +1,79 @@
-"""Reads a run folder's options, scores and cell, for the tables that compare runs."""
+"""Reads a run folder's options, result and cell, for the tables that compare runs."""
 
+import json
 import statistics
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hvdarts.config.departures import departures
 from hvdarts.config.migration import read_config
-from hvdarts.config.options import CellOptions, ResolvedOptions
+from hvdarts.config.options import CellOptions, ResolvedOptions, TrainOptions
 from hvdarts.config.papers import DATASET_SIZES, PAPER_SETTINGS
 from hvdarts.config.recipes import read_recipe
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import method_flags
 from hvdarts.models.errors import ModelError
+from hvdarts.models.exporting import require_onnx
+from hvdarts.models.files.loading import read_checkpoint
 from hvdarts.models.genotype.catalog import find_cell_name, paper_of
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_run_cell
 from hvdarts.models.genotype.wiring import Cells
+from hvdarts.models.latency import UnrepeatableTiming, measure_latency
 from hvdarts.models.provenance import Provenance
 from hvdarts.nas.methods import RANDOM_METHOD, TRAINING_FREE_METHODS
 from hvdarts.nas.options import ResolvedSearch, SearchOptions
 from hvdarts.runfolder.checkpoint import Experiment
-from hvdarts.runfolder.final_score import FinalScore, read_final_score
-from hvdarts.runfolder.progress import MetricsRow, RunProgress
-from hvdarts.runfolder.rotation import find_latest_checkpoint
-from hvdarts.utils.errors import UsageError
-from hvdarts.utils.option_rules import Compare
-from hvdarts.utils.options import extract_options, options_with
+from hvdarts.runfolder.final_score import read_final_score
+from hvdarts.runfolder.progress import RunProgress
+from hvdarts.runfolder.rotation import best_or_latest, find_latest_checkpoint
+from hvdarts.tools.comparison.results import (
+    NoScore,
+    RunResult,
+    Scores,
+    recorded_failure,
+    run_result,
+    validation_rows,
+)
+from hvdarts.utils.errors import UsageError, printable
+from hvdarts.utils.option_rules import Compare, Trait
+from hvdarts.utils.options import extract_options, load_toml, options_with
 
 
 @dataclass(frozen=True)
 class RunSummary:
-    """The options, scores and DARTS cell read from one run folder, for `hvdarts report`."""
+    """The options, result and DARTS cell read from one run folder, for `hvdarts report`."""
 
     folder: str
     options: ResolvedOptions
-    cells: Cells | None  # For a search, the cells that it derived last.
-    experiment: Experiment | None = None  # None for a cell that was sampled without training.
+    result: RunResult
+    cells: Cells | None = None  # For a search, the cells that it derived last.
+    warnings: tuple[str, ...] = ()  # Reasons not to trust the cell, such as a collapsed search.
+    experiment: Experiment | None = None  # None if the run has no checkpoint.
     progress: RunProgress = field(default_factory=RunProgress)
     micro_batch_sizes: list[int] = field(default_factory=list)
-    test: FinalScore | None = None
+    # The recipe, seed and cost of the search that found this run's cell, or else {}.
+    cell_origin: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def scores(self) -> Scores | None:
+        """The run's scores, or None if it failed, diverged or is unfinished."""
+        return self.result if isinstance(self.result, Scores) else None
+
+    @property
+    def label(self) -> str:
+        """The run's folder for a chart or a heading, as in "runs/a" or "runs/b (diverged)"."""
+        state = f" ({self.result.kind})" if isinstance(self.result, NoScore) else ""
+        return printable(self.folder) + state
+
+    @property
+    def kind(self) -> Literal["training", "search", "sample"]:
+        """The kind of run. A "sample" is a search that trains nothing, such as a random search."""
+        if not isinstance(self.options, ResolvedSearch):
+            return "training"
+        return "sample" if self.options.method in TRAINING_FREE_METHODS else "search"
 
     @property
     def trained(self) -> Experiment | None:
@@ -53,22 +86,22 @@ class RunSummary:
 
     @property
     def is_search(self) -> bool:
-        """Whether the run is a search that trained a supernet."""
-        return self.experiment is not None and self.trained is None
+        """Whether the run is a search that trains a supernet."""
+        return self.kind == "search"
 
     @property
     def cell_name(self) -> str:
         if self.trained:
             return self.trained.network.name
         if not self.cells:
-            return "none yet"
+            return "none yet" if self.is_search else ""
         return find_cell_name(self.cells) or f"cell-{self.cells.short_hash()}"
 
     @property
-    def cell_origin(self) -> dict[str, Any]:
-        """The recipe, seed and cost of the search that found this run's cell, or else {}."""
-        origin = self.provenance.cell_origin
-        return origin if {"recipe", "seed"} <= origin.keys() else {}
+    def search(self) -> tuple[str, str | None, int] | None:
+        """Identifies the search that found this run's cell, by its recipe, settings and seed."""
+        origin = self.cell_origin
+        return (origin["recipe"], origin.get("settings"), origin["seed"]) if origin else None
 
     @property
     def method(self) -> str:
@@ -89,17 +122,6 @@ class RunSummary:
         default = 0.0 if self.cell_origin.get("recipe") == RANDOM_METHOD else None
         return self.cell_origin.get("device_seconds", default)
 
-    @property
-    def is_finished(self) -> bool:
-        return self.experiment is None or self.progress.epoch >= self.options.epochs
-
-    @cached_property
-    def scores(self) -> list[MetricsRow]:
-        """A dict of metrics for each validation of the run, mid-epoch ones too, oldest first."""
-        rows = self.progress.history + self.progress.evaluations
-        scored = (row for row in rows if row.get("val_top1") is not None)
-        return sorted(scored, key=lambda row: (row["epoch"], row.get("step", 0)))
-
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The option values that two runs must share to count as repeats of one experiment.
@@ -108,6 +130,8 @@ class RunSummary:
         compared by their hashes instead.
         """
         compared = options_with(type(self.options), Compare.BY_VALUE)
+        if self.trained and self.trained.network.is_baseline:
+            compared -= options_with(type(self.options), Trait.CELL_NETWORKS_ONLY)
         values = {key: value for key, value in asdict(self.options).items() if key in compared}
         if self.experiment is None:
             return values
@@ -125,13 +149,28 @@ class RunSummary:
             if following.get("stage", 1) > row.get("stage", 1)
         ]
 
+    @cached_property
+    def latency(self) -> float | None:
+        """The latency in milliseconds of the run's best network, or None if it cannot be timed."""
+        # A report imports no user code, so it cannot build a network with user-defined operations.
+        if not self.trained or self.trained.network.operations:
+            return None
+        require_onnx("Measuring latency")
+        network = read_checkpoint(best_or_latest(Path(self.folder))).build()
+        try:
+            return measure_latency(network)
+        except UnrepeatableTiming:
+            raise
+        except ModelError:  # Not every classifier has an ONNX form.
+            return None
+
     def exchange_mean(self, key: str) -> float | None:
         """Return the mean over epochs of the communication metric `key`, such as "bytes_sent".
 
         Return None if the run did not log that metric.
         """
-        rows = (row.get("exchange", {}) for row in self.progress.history or self.scores)
-        values = [row[key] for row in rows if key in row]
+        rows = self.progress.history or validation_rows(self.progress)
+        values = [row["exchange"][key] for row in rows if key in row.get("exchange", {})]
         return statistics.fmean(values) if values else None
 
     @property
@@ -166,23 +205,40 @@ class RunSummary:
         return departures(options, self.micro_batch_sizes, DATASET_SIZES["ImageNet"])
 
 
-def _read_sampled_cell(folder: Path) -> RunSummary | None:
-    """Read the run folder of a search that trains nothing, such as a random search.
-
-    Such a folder has a genotype but no checkpoint. Return None for any other folder.
-    """
-    config = folder / "config.toml"
-    if not ((folder / GENOTYPE_FILE).is_file() and config.is_file()):
-        return None
-    values = read_config(SearchOptions, config)
-    if values.get("method") not in TRAINING_FREE_METHODS:
-        return None
+def _read_status(folder: Path) -> dict[str, Any]:
+    """Return the content of a run's status.json, or an empty dict if it cannot be read."""
     try:
-        return RunSummary(str(folder), ResolvedSearch(**values), read_run_cell(folder)[0])
-    except TypeError:
-        raise UsageError(f"{config} lacks some options. Run its search again.") from None
+        return dict(json.loads((folder / "status.json").read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError):
+        return {}
+
+
+def _read_search_result(folder: Path) -> tuple[Cells, tuple[str, ...]]:
+    """Return the cell in a search's genotype.json, and the search's warnings about that cell."""
+    try:
+        cells, provenance = read_run_cell(folder)
     except ModelError as error:
         raise UsageError(f"{folder}: {error} Or leave the folder out.") from None
+    return cells, provenance.doubts
+
+
+def _read_without_checkpoint(folder: Path) -> RunSummary:
+    """Read a search that trains nothing, or a run that has not reached its first checkpoint."""
+    config, status = folder / "config.toml", _read_status(folder)
+    has_cell = (folder / GENOTYPE_FILE).is_file()
+    if not (config.is_file() and (has_cell or "state" in status)):
+        raise UsageError(f"{folder} is not a run folder of hvdarts. Leave it out.")
+    options_type = SearchOptions if "method" in load_toml(config) else TrainOptions
+    try:
+        options = options_type.resolved_type()(**read_config(options_type, config))
+    except TypeError:
+        raise UsageError(f"{config} lacks some options. Run its command again.") from None
+    result = recorded_failure(status) or NoScore("unfinished", "it has no checkpoint")
+    run = RunSummary(str(folder), options, result)
+    if run.kind != "sample" or not has_cell:
+        return run
+    cells, warnings = _read_search_result(folder)
+    return replace(run, result=Scores(), cells=cells, warnings=warnings)
 
 
 def read_run(text: str) -> RunSummary:
@@ -192,16 +248,20 @@ def read_run(text: str) -> RunSummary:
         raise UsageError(f"{text} does not exist. Give run folders: hvdarts report runs/*")
     saved = find_latest_checkpoint(folder).checkpoint if folder.is_dir() else None
     if saved is None:
-        sampled = _read_sampled_cell(folder)
-        if sampled:
-            return sampled
-        raise UsageError(f"{text} is not a run folder with a checkpoint of hvdarts. Leave it out.")
+        return _read_without_checkpoint(folder)
     experiment, progress = saved.experiment, saved.progress
     derived = (progress.last_row or {}).get("cells")
-    cells = Cells.from_dict(derived) if derived else experiment.network.cells
-    test = read_final_score(folder)
-    if test and (test.step != progress.best_step or progress.epoch < experiment.options.epochs):
-        test = None  # It belongs to an earlier best checkpoint.
+    origin, warnings = experiment.provenance.cell_origin, experiment.provenance.doubts
+    if derived and (folder / GENOTYPE_FILE).is_file():
+        warnings = _read_search_result(folder)[1]
     return RunSummary(
-        str(folder), experiment.options, cells, experiment, progress, saved.micro_batch_sizes, test
+        str(folder),
+        experiment.options,
+        run_result(experiment, progress, _read_status(folder), read_final_score(folder)),
+        Cells.from_dict(derived) if derived else experiment.network.cells,
+        warnings,
+        experiment,
+        progress,
+        saved.micro_batch_sizes,
+        origin if {"recipe", "seed"} <= origin.keys() else {},
     )

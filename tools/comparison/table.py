@@ -1,10 +1,11 @@
 """Builds a report's table: selects its columns and sorts its rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hvdarts.tools.comparison.columns import LATENCY, MISSING, ReportColumn, Statistic, all_columns
-from hvdarts.tools.comparison.groups import RunGroup, row_label, same_name_groups
+from hvdarts.tools.comparison.groups import ReportRow, row_label, same_name_rows
 from hvdarts.tools.comparison.notes import legend, row_warnings
+from hvdarts.tools.comparison.results import ImageSet, all_match, representatives
 from hvdarts.utils.errors import UsageError, printable, suggestion
 
 
@@ -13,33 +14,35 @@ class ReportTable:
     """The columns and rows of a report, ready to be rendered in any format."""
 
     columns: list[ReportColumn]
-    groups: list[RunGroup]
+    rows: list[ReportRow]
     remarks: tuple[str, ...] = ()  # Notes on the whole table, which open the legend.
 
-    def cells(self, group: RunGroup) -> list[str | Statistic]:
-        values = (column.read(group) for column in self.columns)
+    def cells(self, row: ReportRow) -> list[str | Statistic]:
+        values = (column.read(row) for column in self.columns)
         return [printable(value) if isinstance(value, str) else value for value in values]
 
     def without_notes(self) -> "ReportTable":
-        return ReportTable(
-            [column for column in self.columns if column.name != "notes"], self.groups
-        )
+        return replace(self, columns=[column for column in self.columns if column.name != "notes"])
 
-    def notes(self, group: RunGroup) -> str:
-        return "".join(printable(str(c.read(group))) for c in self.columns if c.name == "notes")
+    def notes(self, row: ReportRow) -> str:
+        return "".join(printable(str(c.read(row))) for c in self.columns if c.name == "notes")
+
+    def _footnote_label(self, row: ReportRow) -> str:
+        """Return the label of `row`, with its position unless a column tells it from the others."""
+        label, names = printable(row_label(row, self.rows)), {c.name for c in self.columns}
+        is_named = "run" in names or ("name" in names and not same_name_rows(row, self.rows))
+        return label if is_named else f"Row {self.rows.index(row) + 1}, {label}"
 
     @property
     def footnotes(self) -> list[str]:
         """A line "row label: notes" for each row that has notes, to print below the table."""
-        notes = (
-            (printable(row_label(group, self.groups)), self.notes(group)) for group in self.groups
-        )
-        return [f"{name}: {text}" for name, text in notes if text]
+        notes = ((self._footnote_label(row), self.notes(row)) for row in self.rows)
+        return [f"{label}: {text}" for label, text in notes if text]
 
     @property
     def legend(self) -> list[str]:
         """The lines below the table that explain its columns."""
-        lines = [*self.remarks, *legend(self.groups, [column.accuracy for column in self.columns])]
+        lines = [*self.remarks, *legend(self.rows, [column.accuracy for column in self.columns])]
         lines += [column.explanation for column in self.columns if column.explanation]
         return list(map(printable, lines))
 
@@ -60,15 +63,15 @@ def _columns_by_name(text: str, flag: str, columns: list[ReportColumn]) -> list[
 
 
 def _default_columns(
-    columns: list[ReportColumn], groups: list[RunGroup], for_csv: bool
+    columns: list[ReportColumn], rows: list[ReportRow], for_csv: bool
 ) -> list[ReportColumn]:
     """Return those of `columns` that a report shows when the user does not pass --columns.
 
     A column marked `optional` is dropped if it is empty in every row. Unless `for_csv` is set,
     columns that only repeat other information in the report are dropped too.
     """
-    named = any(group[0].options.name for group in groups)
-    values = {column.name: [str(column.read(group)) for group in groups] for column in columns}
+    named = any(row.name for row in rows)
+    values = {column.name: [str(column.read(row)) for row in rows] for column in columns}
     left_out = {c.name for c in columns if c.optional and set(values[c.name]) <= {MISSING, ""}}
     if "search_sd" in left_out:  # Then the ± after the score already shows retrain_sd.
         left_out.add("retrain_sd")
@@ -76,7 +79,7 @@ def _default_columns(
         left_out.add("name")
     if not for_csv:
         left_out |= {column.name for column in columns if column.csv_only}
-        if named and not any(same_name_groups(group, groups) for group in groups):
+        if named and not any(same_name_rows(row, rows) for row in rows):
             left_out.add("run")
         for column in columns:
             if column.duplicate_of:
@@ -87,34 +90,48 @@ def _default_columns(
     return sorted(shown, key=lambda column: column.csv_order) if for_csv else shown
 
 
-def _sort_key(column: ReportColumn, group: RunGroup) -> tuple[bool, str | float]:
-    """Return the key that sorts a table row by `column`.
+def _scored_images(column: ReportColumn, row: ReportRow) -> ImageSet | None:
+    """Return the images on which a row's value in `column` was measured, if it is a score."""
+    if column.accuracy in ("", "Paper") or str(column.read(row)) == MISSING:
+        return None
+    tested = column.accuracy in ("Test", "Control") and row.test_set
+    return row.test_set if tested else row.validation_set
 
-    Accuracies sort in descending order, and other values in ascending order. Missing values go
-    last.
+
+def _sorted_by(column: ReportColumn, rows: list[ReportRow]) -> list[ReportRow]:
+    """Return `rows` sorted by their values in `column`.
+
+    Accuracies sort in descending order, and only among those that are on the same images. Other
+    values sort in ascending order. Missing values go last.
     """
-    value = column.read(group)
-    if isinstance(value, str):
-        return not value, value.casefold()
-    return value.mean is None, (value.mean or 0) * (-1 if column.accuracy else 1)
+    blocks = representatives(_scored_images(column, row) for row in rows)
+
+    def key(row: ReportRow) -> tuple[bool, int, str | float]:
+        value, images = column.read(row), _scored_images(column, row)
+        if isinstance(value, str):
+            return not value, 0, value.casefold()
+        block = list(blocks.values()).index(blocks[images]) if images else 0
+        return value.mean is None, block, (value.mean or 0) * (-1 if column.accuracy else 1)
+
+    return sorted(rows, key=key)
 
 
 def make_table(
-    groups: list[RunGroup],
+    rows: list[ReportRow],
     names: str | None = None,
     sort: str | None = None,
     error: bool = False,
     for_csv: bool = False,
     latency: bool = False,
 ) -> ReportTable:
-    """Build the table that has one row for each group of runs.
+    """Build the table that shows `rows`.
 
     `names` and `sort` are comma-separated column names, as in --columns and --sort. `error` shows
     error rates instead of accuracies, and `for_csv` selects the default columns of a CSV file. If a
     row has a warning, such as "unfinished", a notes column is added even if `names` lacks it.
     """
-    known = all_columns(groups)
-    columns = _default_columns([c for c in known if latency or c.name != LATENCY], groups, for_csv)
+    known = all_columns(rows)
+    columns = _default_columns([c for c in known if latency or c.name != LATENCY], rows, for_csv)
     if names is not None:
         columns = _columns_by_name(f"{names},{LATENCY}" if latency else names, "--columns", known)
         if not error and "_error" in names:
@@ -124,12 +141,17 @@ def make_table(
         if [column.name for column in columns] == ["notes"]:
             raise UsageError("--columns has only the notes. Add name, to say whose they are.")
         has_notes = any(column.name == "notes" for column in columns)
-        if not has_notes and any(row_warnings(group, groups) for group in groups):
+        if not has_notes and any(row_warnings(row, rows) for row in rows):
             columns.append(
-                ReportColumn("notes", "Notes", lambda row: "; ".join(row_warnings(row, groups)))
+                ReportColumn("notes", "Notes", lambda row: "; ".join(row_warnings(row, rows)))
             )
     keys = [] if sort is None else _columns_by_name(sort, "--sort", known)
+    ordered = rows
+    for key in reversed(keys):  # Each sort keeps the order of the one before among equal values.
+        ordered = _sorted_by(key, ordered)
+    is_ranked = all(all_match(*(_scored_images(key, row) for row in rows)) for key in keys)
     return ReportTable(
         [column.as_error() if error and column.accuracy else column for column in columns],
-        sorted(groups, key=lambda group: [_sort_key(key, group) for key in keys]),
+        ordered,
+        () if is_ranked else ("Rows are sorted only among those scored on the same images.",),
     )

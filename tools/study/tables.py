@@ -1,16 +1,17 @@
-"""Writes a study's report.html, table.tex and table.csv from the trainings that have finished."""
+"""Writes a study's report.html, table.tex and table.csv from the results of its trainings."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.tools.comparison.columns import LATENCY
-from hvdarts.tools.comparison.control import is_tested
 from hvdarts.tools.comparison.formats import to_csv, to_latex, to_text
-from hvdarts.tools.comparison.groups import group_seeds
+from hvdarts.tools.comparison.groups import ReportRow, group_seeds
 from hvdarts.tools.comparison.page import to_html
+from hvdarts.tools.comparison.results import NoScore
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import ReportTable, make_table
+from hvdarts.tools.study.jobs import StudyJob, StudyRun
 from hvdarts.tools.study.plan import StudyPlan
 
 PAGE, LATEX, CSV = RESULT_FILES = ("report.html", "table.tex", "table.csv")
@@ -35,40 +36,77 @@ def _paper_columns(full: ReportTable) -> str:
     They are a fixed selection: name, method, seeds, top-1 and its spread, network size and cost.
     """
     names = [column.name for column in full.columns]
-    score = "test" if all(map(is_tested, full.groups)) else "best"
+    tested = [row.test_set is not None for row in full.rows if row.scores]
+    sources = ["test"] if any(tested) else []
+    if not (tested and all(tested)):
+        sources.append("best")
+    scores = [f"{source}_{metric}" for source in sources for metric in ("top1", "balanced_top1")]
     wanted = (
-        *("name", "method", "seeds", f"{score}_top1", f"{score}_balanced_top1", "test_interval"),
-        *("search_sd", "retrain_sd", "vs_random", "parameters_m", "mult_adds_m", LATENCY),
-        "search_hours",
+        *("name", "method", "seeds", *scores, "test_interval", "search_sd", "retrain_sd"),
+        *("vs_random", "parameters_m", "mult_adds_m", LATENCY, "search_hours"),
     )
     return ",".join(name for name in wanted if name in names)
+
+
+def _unfinished_reason(plan: StudyPlan, job: StudyJob, run: StudyRun) -> str:
+    status, epochs = run.status(), plan.checked_run(job, run).epochs
+    if not status:
+        return "not started"
+    done = status.get("epoch", 0)
+    if done >= epochs and plan.is_tested(job, run):
+        return "not yet scored on the current test split"
+    return f"{done} of {epochs} epochs"
+
+
+def _table_rows(plan: StudyPlan, name: str) -> list[ReportRow]:
+    """Return the table's rows for the study's row `name`, which account for all its trainings.
+
+    There are several only if some of the finished trainings must not be averaged.
+    """
+    done, pending = [], {}
+    for job in plan.jobs:
+        for run in job.trainings if job.row.name == name else ():
+            state = plan.state(job, run)
+            if state.kind == "done":
+                done.append(read_run(str(run.folder)))
+            else:
+                reason = state.reason or _unfinished_reason(plan, job, run)
+                pending[str(run.folder)] = NoScore(state.kind, reason)
+    first, *others = group_seeds(done) or [ReportRow(name, [])]
+    return [replace(first, pending=pending), *others]
+
+
+def _write(folder: Path, rows: list[ReportRow], latency: bool, overwrite: bool) -> str:
+    """Write the three result files in `folder`, and return a summary table for the terminal."""
+    full = make_table(rows, latency=latency)
+    short = make_table(rows, _paper_columns(full))
+    missing = sum(len(row.pending) for row in rows)
+    if missing:
+        line = f"The study is not finished: {missing:,} of its trainings are not in this table."
+        full, short = (replace(table, remarks=(line,)) for table in (full, short))
+    for_csv = make_table(rows, for_csv=True, latency=latency)
+    texts = {PAGE: to_html(full, short), LATEX: to_latex(short), CSV: to_csv(for_csv)}
+    require_outputs(folder, overwrite)
+    for name, text in texts.items():
+        _result_file(folder / name, overwrite).write(text)
+    return to_text(short)
 
 
 def write_tables(plan: StudyPlan, overwrite: bool = False) -> str | None:
     """Write the study's results as HTML, LaTeX and CSV; return a summary table for the terminal.
 
-    Write nothing and return None if no training has finished.
+    Write nothing and return None if no training has finished or failed.
     """
-    order = list(plan.rows)
-    jobs = sorted(plan.jobs, key=lambda job: order.index(job.row.name))
-    done = [run for job in jobs for run in job.trainings if plan.is_done(job, run)]
-    if not done:
+    rows = [row for name in plan.rows for row in _table_rows(plan, name)]
+    pending = {result.kind for row in rows for result in row.pending.values()}
+    if not ("failed" in pending or any(row.runs for row in rows)):
         return None
-    rows = [checked.row for checked in plan.rows.values()]
-    with_latency = any(
-        row.options.latency or "max_latency" in row.settings.get("search", ()) for row in rows
+    # The scores are written first, because timing is refused on a busy machine.
+    summary = _write(plan.folder, rows, False, overwrite)
+    wants_latency = any(
+        checked.row.options.latency or "max_latency" in checked.row.settings.get("search", ())
+        for checked in plan.rows.values()
     )
-    groups = group_seeds([read_run(str(run.folder)) for run in done])
-    missing = sum(len(job.trainings) for job in jobs) - len(done)
-    with_latency = with_latency and not missing  # Running jobs would spoil the timing.
-    full = make_table(groups, latency=with_latency)
-    short = make_table(groups, _paper_columns(full))
-    if missing:
-        line = f"The study is not finished: {missing:,} of its trainings are not in this table."
-        full, short = (replace(table, remarks=(line,)) for table in (full, short))
-    for_csv = make_table(groups, for_csv=True, latency=with_latency)
-    texts = {PAGE: to_html(full, short), LATEX: to_latex(short), CSV: to_csv(for_csv)}
-    require_outputs(plan.folder, overwrite)
-    for name, text in texts.items():
-        _result_file(plan.folder / name, overwrite).write(text)
-    return to_text(short)
+    if wants_latency and "unfinished" not in pending:  # Running jobs would spoil the timing.
+        return _write(plan.folder, rows, True, overwrite)
+    return summary
