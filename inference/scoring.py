@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from hvdarts.loaders.labels.classes import match_classes
 from hvdarts.loaders.labels.output_mapping import describe_outputs, match_outputs
 from hvdarts.loaders.sets.detection import DataPaths, alternative_read_options
 from hvdarts.loaders.sets.scoring_splits import ScoringSplit, open_split
+from hvdarts.loaders.sets.stale_packs import require_current_pack
 from hvdarts.loaders.sets.subsets import choose_classes, select_classes
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.damage import DamagedImageTracker
@@ -211,6 +213,10 @@ def score_checkpoint(session: InferenceContext) -> None:
     """
     options, world = session.options, session.world
     split = open_split_to_score(options, session.trained, world)
+    group_by = options.group_by or session.trained.stored.provenance.splits.group_by
+    paths = replace(data_paths(options), group_by=group_by)
+    check = partial(require_current_pack, paths, options.accept_changed_data, split.source)
+    split = replace(split, source=split.source.with_notes(*run_on_rank_0(world, check)))
     scored = score_split(session, split, lambda done, total: False)
     assert scored, "nothing asks it to stop"
     split_score, result = scored

@@ -19,6 +19,7 @@ from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.stale_packs import require_current_pack
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import WarningText
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_run_cell
@@ -98,6 +99,8 @@ class RandomSearch:
         if self.proxy or options.has_budget:
             use = SearchSetup().custom_split(request)
             self.dataset = dataset = open_shared_dataset(world, request.merged, use=use)
+            paths, accepted = data_paths(options), options.accept_changed_data
+            run_on_rank_0(world, lambda: require_current_pack(paths, accepted, dataset.train))
             options = cast(ResolvedSearch, resolve(request, world.size, dataset_traits(dataset)))
         with synchronised_errors(world):
             self.options, classes = options, len(self.dataset.classes) if self.dataset else 1

@@ -135,7 +135,9 @@ def check_data(
 
     processes = max(machine.threads, machine.loader_workers)
     hashes, problems = {}, _check_shards(dataset, world, processes, watchdog, log)
-    stale = world.broadcast(describe_staleness(dataset) if world.is_main else None)
+    stale = world.broadcast(
+        describe_staleness(paths, *dataset.splits.values()) if world.is_main else None
+    )
     if stale:
         log.info(f"The pack is out of date: {stale}.")
         problems += 1

@@ -42,6 +42,7 @@ from hvdarts.loaders.sets.layouts.pack import (
 )
 from hvdarts.loaders.sets.related import describe_groups
 from hvdarts.loaders.sets.scoring_splits import open_test
+from hvdarts.loaders.sets.stale_packs import require_current_pack
 from hvdarts.models.provenance import BY_GROUP, HELD_OUT
 from hvdarts.runfolder.log import Log
 from hvdarts.runtime.exits import mark_files_changed, parse_flags, run_command
@@ -74,6 +75,7 @@ class PackOptions:
     class_order: str | None = option(None, "As for train.py.", choices=CLASS_ORDERS)
     encoding: str | None = option(None, "As for train.py.", metavar="NAME")
     group_by: str | None = option(None, "As for train.py.", metavar="COLUMN|folder|PATTERN|none")
+    accept_changed_data: bool = option(False, "Pack a pack although its own source has changed.")
     overwrite: bool = option(False, "Replace a tar file that the pack has no record of writing.")
 
     @property
@@ -285,6 +287,7 @@ def pack(data: str, out: Path, options: PackOptions) -> None:
     )
     dataset = hash_dataset(split_dataset(paths, index, SplitPlan(rule)), index)
     workers = _ShardPool(options.workers or usable_cores(), log)
+    log.notes(require_current_pack(paths, options.accept_changed_data, dataset.train))
     log.notes([*describe_groups(dataset), *dataset.notes])
     plan = partial(plan_shards, out=out, images=options.shard_images, encoding=options.stored_as)
     splits = plan(dataset.splits) | _plan_test_split(paths, index, dataset, plan, workers)

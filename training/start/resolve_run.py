@@ -15,7 +15,7 @@ from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import require_workers
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.related import describe_groups
-from hvdarts.loaders.sets.stale_packs import describe_staleness
+from hvdarts.loaders.sets.stale_packs import require_current_pack
 from hvdarts.models.errors import WarningText
 from hvdarts.runfolder.checkpoint import RunIdentity
 from hvdarts.runfolder.rotation import (
@@ -25,30 +25,18 @@ from hvdarts.runfolder.rotation import (
     find_best_checkpoint,
 )
 from hvdarts.runtime.precision import choose_precision
+from hvdarts.runtime.shared_data import data_paths
 from hvdarts.training.start.resume import option_change_events, resume_run
 from hvdarts.training.start.task_setup import StartingPoint, TaskSetup
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 
 
-def _start_new_run(
-    request: RunRequest, setup: TaskSetup, dataset: Dataset, workers: int
-) -> StartingPoint:
-    """Return the settings and any initial weights of a new run.
-
-    Raises a UsageError if the data set was made by `hvdarts pack` and its source images have
-    changed since, unless --accept-changed-data is given.
-    """
-    stale = describe_staleness(dataset)
-    if not stale:
-        return setup.start_new(request, dataset, workers)
-    if not request.merged.accept_changed_data:
-        raise UsageError(
-            f"The pack {request.merged.data} is out of date: {stale}. Pack the data again; to use "
-            "the pack as it is, add --accept-changed-data."
-        )
-    start = setup.start_new(request, dataset, workers)
-    return replace(start, notes=(*start.notes, f"The pack is used as it is, although {stale}."))
+def _check_pack(request: RunRequest, dataset: Dataset) -> list[str]:
+    """Raise a UsageError if the data is a pack that is out of date. Return any notes to print."""
+    paths = replace(data_paths(request.merged), group_by=dataset.read_options["group_by"])
+    accepted = request.merged.accept_changed_data
+    return require_current_pack(paths, accepted, dataset.train, dataset.val)
 
 
 def _ignored_resume_note(
@@ -88,6 +76,7 @@ def resolve_run(
             f"{data} can only be read in order, and training shuffles. Pack it once, then train "
             f"on the pack: {shlex.join(['hvdarts', 'pack', data, data.rstrip('/') + '-pack'])}"
         )
+    data_notes = [*describe_groups(dataset), *_check_pack(request, dataset)]
     stored = recovered.checkpoint.experiment.options if recovered.checkpoint else None
     keeps_method = (
         stored and request.resume_from is not None and "exchange" not in request.user_values
@@ -101,7 +90,7 @@ def resolve_run(
     elif recovered.path:
         start = setup.start_from_external(request, dataset, workers, recovered.path)
     else:
-        start = _start_new_run(request, setup, dataset, workers)
+        start = setup.start_new(request, dataset, workers)
     options = start.experiment.options
     check_exchange(options, request, workers)
     precision = choose_precision(options.precision, stored.precision if stored else None, device)
@@ -113,9 +102,8 @@ def resolve_run(
         experiment = replace(experiment, run=RunIdentity.new(folder))
     epochs_done = start.checkpoint.progress.epoch if start.checkpoint else 0
     check_epoch_file_paths(experiment, folder, epochs_done, recovered.in_place)
-    groups = describe_groups(dataset)
     notes = [
-        *groups,
+        *data_notes,
         *start.notes,
         *dataset.notes,
         *_ignored_resume_note(request, recovered, folder),
