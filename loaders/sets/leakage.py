@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hvdarts.loaders.files.content_hashes import has_only_partial_hashes
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource
 from hvdarts.loaders.sets.groups import shares_group
@@ -38,6 +39,10 @@ _SAME_FLAGS = (
 _COPIES_HELD_OUT = (
     "The data has copies of these files, and they were held out one by one. Remove the copies, or "
     "start a run without --group-by none; if the data is a pack, pack it again in a new folder."
+)
+_GROUPS_HELD_OUT = (
+    "Give the --group-by with which they were held out; if the data is a pack, pack it again in a "
+    "new folder."
 )
 _ONE_SPLIT = (
     f"Keep each image in one split (hvdarts check lists them), {_OTHER_IMAGES} To score training "
@@ -132,11 +137,12 @@ def remove_leaked(
             fix = _COPIES_HELD_OUT
         raise _leakage_error(description, source, copies, fix)
     if leaked.sum() > allowed:
+        fix = _GROUPS_HELD_OUT if held_out else "Keep each group in one split (see hvdarts check)."
         raise UsageError(
             f"{leaked.sum():,} of the {len(source):,} {description} are in the same groups as "
             f"training images, by {source.grouped_by} ({_examples(source, leaked)}), so their "
-            "score would be false. Keep each group in one split (hvdarts check lists them). If "
-            "the images of a group are not related, pass --group-by none."
+            f"score would be false. {fix} If the images of a group are not related, pass "
+            "--group-by none."
         )
     relation = "their copies" if (leaked == copies).all() else "their copies or groups"
     return split_by_mask(source, leaked)[0].with_notes(
@@ -170,6 +176,22 @@ def _require_distinct_files(train: ImageSource, val: ImageSource, description: s
                     )
 
 
+def _require_comparable_hashes(dataset: Dataset, used: UsedImages, description: str) -> None:
+    """Raise a UsageError if validation images from an old pack cannot be compared with `used`.
+
+    Such a pack has neither the bytes nor the content hashes of the training images that it shrank.
+    A run on that same pack has recorded the partial hashes, which can be compared.
+    """
+    is_shrunk = dataset.held_out and dataset.pack and not dataset.pack.is_exact_copy
+    is_unknown = is_shrunk and has_only_partial_hashes(dataset.val) and len(used.contents)
+    if is_unknown and not is_among(dataset.train, used.contents).any():
+        raise UsageError(
+            f"The pack {description} is too old to tell whether the images that --val-from-train "
+            "holds out trained this network or guided its search. Run the same hvdarts pack "
+            "command again, which adds the missing hashes."
+        )
+
+
 def remove_leaked_validation(
     dataset: Dataset, index: ListingIndex, used: UsedImages, description: str
 ) -> Dataset:
@@ -180,6 +202,7 @@ def remove_leaked_validation(
     `dataset` must already be hashed.
     """
     _require_distinct_files(dataset.train, dataset.val, description)
+    _require_comparable_hashes(dataset, used, description)
     split_here = dataset.held_out or not dataset.pack
     val = dataset.val if split_here else legacy_safe_pack_validation(dataset, used, description)
     held_out = dataset.val_origin == HELD_OUT
