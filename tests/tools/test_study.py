@@ -176,7 +176,11 @@ def test_failed_job_is_named_and_the_other_jobs_still_run(photos, launched, caps
     Path("study.toml").write_text(TOP.format(photos) + bad + GIVEN)
     message = error_message_of(capsys, command.main, *FLAGS, code=1)
     assert "Job 1 of 2, Bad/search-0: The search diverged" in message
-    assert launched == ["Bad/search-0", "Given/train-0-0"] and len(table()) == 1
+    assert launched == ["Bad/search-0", "Given/train-0-0"]
+    failed, given = table()
+    assert (failed["name"], failed["seeds"], failed["test_top1"]) == ("Bad", "0", "")
+    assert failed["notes"].startswith("failed: Its search failed") and given["test_top1"]
+    assert "Bad: failed: Its search failed" in Path("study/table.tex").read_text()
 
 
 def test_dry_run_adds_up_the_estimates_and_writes_nothing(photos, launched, capsys):
