@@ -28,7 +28,7 @@ from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset, FileStore, ImageSource, NameList
 from hvdarts.loaders.labels.classes import match_classes
 from hvdarts.loaders.sets.data_provenance import hash_dataset
-from hvdarts.loaders.sets.datasets import SplitPlan, split_dataset
+from hvdarts.loaders.sets.datasets import split_dataset
 from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.loaders.sets.layouts.pack import (
     DESCRIPTION_FILE,
@@ -42,6 +42,7 @@ from hvdarts.loaders.sets.layouts.pack import (
 )
 from hvdarts.loaders.sets.related import describe_groups
 from hvdarts.loaders.sets.scoring_splits import open_test
+from hvdarts.loaders.sets.splitting import SplitPlan
 from hvdarts.loaders.sets.stale_packs import require_current_pack
 from hvdarts.models.provenance import BY_GROUP, HELD_OUT
 from hvdarts.runfolder.log import Log

@@ -12,11 +12,12 @@ from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import Dataset, ImageSource, PackInfo
 from hvdarts.loaders.labels.classes import match_classes
 from hvdarts.loaders.sets.data_provenance import describe_data_change, hash_dataset
-from hvdarts.loaders.sets.datasets import SplitPlan, split_dataset
+from hvdarts.loaders.sets.datasets import split_dataset
 from hvdarts.loaders.sets.detection import DataPaths, open_layout
 from hvdarts.loaders.sets.groups import shares_group
 from hvdarts.loaders.sets.hashing import hash_names, identify_images, with_hashes
 from hvdarts.loaders.sets.scoring_splits import open_test
+from hvdarts.loaders.sets.splitting import SplitPlan
 from hvdarts.models.provenance import HELD_OUT, NO_GROUPS, DataRecord, HeldOutImages
 from hvdarts.utils.errors import UsageError
 
