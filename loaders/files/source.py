@@ -95,6 +95,7 @@ class ImageSource:
     store: ImageStore
     rows: np.ndarray | None = None  # The rows of `names` and `store` in use; None for all.
     notes: tuple[str, ...] = ()  # Notes and warnings from reading the split, shown to the user.
+    has_merged_labels: bool = False  # Labels that look alike were read as one class.
     # A row for each image, with its partial hash and its content hash. 0 means unknown.
     hashes: np.ndarray | None = None
     columns: ExtraColumns | None = None  # Dropped once the groups have been read from them.

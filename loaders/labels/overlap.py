@@ -17,7 +17,7 @@ from hvdarts.loaders.labels.tables import LabelEntry
 from hvdarts.utils.errors import UsageError
 
 # With more entries than this, files are compared by real folder and name, and not by inode. That
-# saves a stat call for each file, but misses links to single files.
+# saves a stat call for each file, and leaves links to single files to the check for copies.
 MAX_STAT_CALLS = 100_000
 
 

@@ -19,7 +19,6 @@ _MISSING = re.compile(
     # The errors of spreadsheets, in any language.
     r"|#(n/?[advb]|н/д|n/a n/a|saknas|brak|yok|getting_data|##+|[¡¿]?[^\W\d][\w/. ]*[!?]))"
 )
-_MERGED_NOTE = "Labels that look alike are one class"
 _BLANKS = ("-", "--", "–", "—", "?", "??", "???", ".")
 _INTEGER = re.compile(r"\+?0*([0-9]+)([.,]00?)?")
 _PLAIN_PUNCTUATION = str.maketrans("‘’ʼ“”‐‑–−", "'''\"\"----")
@@ -146,8 +145,8 @@ def merge_look_alikes(source: ImageSource, lenient: bool) -> ImageSource:
     chosen = {name: group[0] for group in groups for name in group}
     classes = [chosen.get(name, name) for name in source.classes]
     listed = join_first(" and ".join(map(repr, group)) for group in groups)
-    merged = replace(source, classes=classes).relabel(sort_classes(classes))
-    return merged.with_notes(f"{_MERGED_NOTE}: {listed}.")
+    merged = replace(source, classes=classes, has_merged_labels=True).relabel(sort_classes(classes))
+    return merged.with_notes(f"Labels that look alike are one class: {listed}.")
 
 
 def has_merge_conflict(source: ImageSource, classes: Sequence[str]) -> bool:
@@ -155,5 +154,4 @@ def has_merge_conflict(source: ImageSource, classes: Sequence[str]) -> bool:
 
     For example, `source` read "Cat" and "cat" as one class, but `classes` contains both spellings.
     """
-    merged = any(note.startswith(_MERGED_NOTE) for note in source.notes)
-    return merged and len(_group_look_alikes(classes)) < len(classes)
+    return source.has_merged_labels and len(_group_look_alikes(classes)) < len(classes)
