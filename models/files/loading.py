@@ -11,6 +11,7 @@ from hvdarts.models.build import build_network
 from hvdarts.models.errors import ModelError, WarningText
 from hvdarts.models.files.class_names import imagenet_names, readable_names
 from hvdarts.models.files.conventions import (
+    assumed_training_images,
     default_classes_and_preprocessing,
     stored_classes_and_preprocessing,
 )
@@ -193,12 +194,14 @@ def read_checkpoint(
                 f"{path} holds {spec.name} without a classifier layer. Fine-tune it first, with "
                 "train.py --init-from."
             )
+        listed = listed_classes(content, spec.classes)
         provenance = Provenance(
-            cell=spec.identity, code=spec.code, guessed=("classes", "preprocessing")
+            trained=assumed_training_images(spec, listed),
+            cell=spec.identity,
+            code=spec.code,
+            guessed=("classes", "preprocessing"),
         )
-        return StoredNetwork(
-            spec, state, content, provenance, notes, listed_classes(content, spec.classes)
-        )
+        return StoredNetwork(spec, state, content, provenance, notes, listed)
     spec = NetworkSpec.from_content(content)
     if spec.kind == "supernet":
         raise ModelError(

@@ -4,10 +4,15 @@ Other modules read files through `read_content`, so they see only today's format
 to the format, make `upgrade` fill it in for older files.
 """
 
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from hvdarts.models.build import build_network
+from hvdarts.models.cost import measure_cost
+from hvdarts.models.errors import ModelError
+from hvdarts.models.files.conventions import LEARNT_IMAGENET
 from hvdarts.models.files.storage import FORMAT_VERSION, is_hvdarts_file, read_raw_content
 from hvdarts.models.provenance import (
     BY_RANK,
@@ -67,7 +72,28 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
     method_files = content["provenance"]["method"].items()
     method = {name: sha256 for name, sha256 in method_files if sha256 != _MISRECORDED_MODULE}
     content["provenance"] = content["provenance"] | {"method": method}
+    if stored["format_version"] < 3 and content["kind"] in ("timm", "torchvision"):
+        content |= _baseline_corrections(content)
     return content
+
+
+def _baseline_corrections(content: dict[str, Any]) -> dict[str, Any]:
+    """Return corrected entries for the file of a timm or torchvision model from before version 3.
+
+    Those files do not record that weights have learnt ImageNet, and their mult-adds lack attention.
+    """
+    spec = NetworkSpec.from_content(content)
+    provenance = Provenance.from_dict(content["provenance"])
+    # Exports and later fine-tunes do not store --pretrained, so every fine-tuned model counts.
+    is_fine_tuned = provenance.started_from or content.get("options", {}).get("pretrained")
+    is_imagenet_export = provenance.guessed and spec.classes == 1000
+    if is_fine_tuned or is_imagenet_export:
+        provenance = replace(provenance, trained=provenance.trained | LEARNT_IMAGENET)
+    corrections = {"provenance": provenance.to_dict()}
+    if "cost" in content:
+        with suppress(ModelError):  # A report reads the file even where timm is not installed.
+            corrections["cost"] = asdict(measure_cost(build_network(spec)))
+    return corrections
 
 
 def upgrade_study_inputs(inputs: dict[str, str]) -> dict[str, str]:

@@ -1,16 +1,23 @@
-"""Tests of what is special to timm's and torchvision's networks: their cost and their flags."""
+"""Tests of what is special to timm's and torchvision's networks: cost, flags and ImageNet."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
-from hvdarts import train
+from hvdarts import infer, train
 from hvdarts.models.build import build_network
 from hvdarts.models.cost import count_mult_adds, measure_cost
+from hvdarts.models.files.migration import upgrade
+from hvdarts.models.files.storage import serialize
+from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
-from tests.support import checkpoint, error_message_of, train_in_process
+from hvdarts.runfolder.checkpoint import Checkpoint
+from hvdarts.tools import export
+from tests.support import checkpoint, error_message_of, train_in_process, write_photos
 
 timm = pytest.importorskip("timm")
 QUICK = ["--image-size", 32, "--global-batch-size", 12, "--num-workers", 0, "--no-cuda"]
@@ -79,3 +86,63 @@ def test_another_programs_classifier_is_kept_only_for_the_same_classes(photos, c
     train_in_process(*RESNET, *flags)
     bias = checkpoint("run")["state_dict"]["fc.bias"].tolist()
     assert bias == pytest.approx(kept_bias, abs=1e-3) if kept_bias else max(bias) < 0.5
+
+
+def with_imagenet_name(photos, split, name):
+    """Copy the photos, with one of `split` renamed to `name`. Return the copy's path."""
+    root = Path(shutil.copytree(photos, split))
+    if split == "test":
+        write_photos(Path("more"), counts=(1, 2)).joinpath("val").rename(root / "test")
+    (root / split / "cow/01.jpg").rename(root / split / "cow" / name)
+    return root
+
+
+def test_having_learnt_imagenet_travels_with_the_weights(photos, capsys, monkeypatch):
+    nette = with_imagenet_name(photos, "val", "n01440764_10026.JPEG")
+    mini = with_imagenet_name(photos, "test", "n0153282900000005.jpg")
+    state = timm.create_model("test_resnet").state_dict()
+    save_file(state, "published.safetensors")
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", lambda *_, **__: state)
+    train_in_process(*RESNET, "--data", photos, "--pretrained", "--save", "first")
+    assert export.main(["first/checkpoint.pth.tar", "--output", "first.safetensors"]) == 0
+    train_in_process(
+        *RESNET, "--data", photos, "--init-from", "first.safetensors", "--save", "next"
+    )
+
+    for start in (
+        ["--pretrained"],
+        ["--init-from", "published.safetensors"],
+        ["--init-from", "next/checkpoint.pth.tar"],
+    ):
+        message = error_message_of(capsys, train.main, *RESNET, "--data", nette, *start)
+        assert "ImageNet's training images (cow/n01440764_10026.JPEG)" in message
+    for data, split in ((nette, "val"), (mini, "test")):
+        flags = ["--checkpoint", "next/checkpoint.pth.tar", "--data", data, "--split", split]
+        assert "ImageNet's training images" in error_message_of(capsys, infer.main, *flags)
+    train_in_process(*RESNET, "--data", nette, "--save", "from-scratch")
+
+
+def test_a_run_of_format_2_keeps_its_crop_and_gains_what_it_did_not_record(photos):
+    flags = [*QUICK, "--data", photos, "--arch", "timm/test_vit", "--save", "run"]
+    train_in_process(*flags, "--max-steps", 1)
+    old = checkpoint("run") | {"format_version": 2}
+    counted, old["cost"]["mult_adds"] = old["cost"]["mult_adds"], 1
+    del old["preprocessing"]["crop_mode"], old["preprocessing"]["crop_pct"]
+    del old["provenance"]["trained"]["public_sets"]
+    assert Provenance.from_dict(upgrade(old)["provenance"]).trained.public_sets == ()
+
+    old["options"] |= {"pretrained": True}
+    experiment = Checkpoint.from_content(upgrade(old)).experiment
+    assert experiment.provenance.trained.public_sets == ("ImageNet",)
+    assert experiment.cost.mult_adds == counted
+    assert (experiment.preprocessing.crop_mode, experiment.preprocessing.crop_pct) == (
+        "center",
+        None,
+    )
+
+    # That release stored the flags that it ignored. The run resumes with or without them.
+    old["options"] |= {"pretrained": False, "layers": 3, "drop_path_prob": 0.3}
+    Path("run/checkpoint.pth.tar").write_bytes(serialize(old))
+    train_in_process(*flags, "--max-steps", 2, "--layers", 3, "--drop-path-prob", 0.3)
+    train_in_process(*flags, "--max-steps", 3)
+    assert checkpoint("run")["progress"]["step"] == 3

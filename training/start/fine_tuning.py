@@ -1,7 +1,6 @@
 """Starting a new run from existing weights, with --init-from or --pretrained."""
 
 import hashlib
-import re
 from dataclasses import replace
 
 from safetensors.torch import save
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from hvdarts.config.request import Overrides
 from hvdarts.inference.trained_model import TrainedModel
-from hvdarts.loaders.files.source import ImageSource
 from hvdarts.loaders.labels.classes import are_same_classes
 from hvdarts.models.files.loading import StoredNetwork
 from hvdarts.models.genotype.arch import ResolvedArch
@@ -19,9 +17,7 @@ from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.training.start.external_run import network_overrides
-from hvdarts.utils.errors import UsageError, join_first
-
-_IMAGENET_TRAIN = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
+from hvdarts.utils.errors import UsageError
 
 
 def inherited_options(spec: NetworkSpec, settings: Preprocessing) -> Overrides:
@@ -57,23 +53,6 @@ def with_source_crop(experiment: Experiment, source: Preprocessing) -> Experimen
 def weights_hash(state: dict[str, Tensor]) -> str:
     """Return the SHA-256 hash of a state dict, to record which weights a run started from."""
     return hashlib.sha256(save({k: v.contiguous().clone() for k, v in state.items()})).hexdigest()
-
-
-def require_not_from_imagenet(val: ImageSource) -> None:
-    """Raise a UsageError if validation file names look like those of ImageNet's training images.
-
-    Public pretrained weights have almost certainly been trained on those images. Only a sample of
-    the names is checked.
-    """
-    names = [
-        name for name in map(val.name, val.spaced_indices(256)) if _IMAGENET_TRAIN.search(name)
-    ]
-    if names:
-        raise UsageError(
-            f"The validation images include ImageNet's training images ({join_first(names, 2)}), "
-            "which --pretrained weights have learnt, so their score would be false. Validate on "
-            "ImageNet's own validation images, or leave out --pretrained."
-        )
 
 
 def inherit_provenance(provenance: Provenance, source: StoredNetwork) -> Provenance:

@@ -20,6 +20,7 @@ from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.labels.output_mapping import match_outputs
 from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.models.build import build_network
+from hvdarts.models.files.conventions import LEARNT_IMAGENET
 from hvdarts.models.files.loading import attach_operations, read_checkpoint
 from hvdarts.models.files.recognition import first_mismatch
 from hvdarts.models.files.storage import is_hvdarts_file
@@ -38,7 +39,6 @@ from hvdarts.training.start.external_run import (
 from hvdarts.training.start.fine_tuning import (
     inherit_provenance,
     inherited_options,
-    require_not_from_imagenet,
     select_initial_weights,
     weights_hash,
     with_source_crop,
@@ -117,12 +117,15 @@ def _start_from_pretrained(
             "--pretrained downloads the weights of --arch timm/NAME, such as "
             "timm/resnet18.a1_in1k. For a file of weights, give only --init-from FILE."
         )
-    require_not_from_imagenet(dataset.val)
     settings, spec = timm_preprocessing(arch.name), NetworkSpec(kind=arch.kind, name=arch.name)
     request = replace(request, inherited=inherited_options(spec, settings))
     experiment, notes = new_experiment(request, dataset, workers)
     weights = fetch_pretrained_weights(experiment.network) if fetch else {}
-    provenance = replace(experiment.provenance, started_from=weights_hash(weights) if fetch else "")
+    provenance = replace(
+        experiment.provenance,
+        trained=experiment.provenance.trained | LEARNT_IMAGENET,
+        started_from=weights_hash(weights) if fetch else "",
+    )
     experiment = with_source_crop(replace(experiment, provenance=provenance), settings)
     note = f"Starting from the pretrained {arch.name}, with its preprocessing."
     return StartingPoint(experiment, (*notes, note), weights)
@@ -163,10 +166,12 @@ class TaskSetup:
     def seen_images(self, request: RunRequest) -> UsedImages:
         """Return the images that have already influenced a new run's cell or initial weights.
 
-        They are the images of the search that found the cell, and those that the --init-from model
-        was trained on. They must not appear in the new run's validation or test split.
+        They are the images of the search that found the cell, and those that the --init-from or
+        --pretrained model was trained on. They must not appear in the new run's validation or test
+        split.
         """
-        stated, seen = request.merged, UsedImages()
+        stated = request.merged
+        seen = LEARNT_IMAGENET if request.user_values.get("pretrained") else UsedImages()
         if stated.init_from:
             seen = _read_init_from(request).stored.provenance.used_images
         if "arch" in request.user_values or not stated.init_from:
@@ -213,6 +218,7 @@ class TaskSetup:
         outputs = match_outputs(dataset.train, stored.spec.classes, None, order, str(path))
         notes = (*stored.notes, *notes, *outputs.notes[len(dataset.train.notes) :])
         provenance = experiment.provenance.with_events("continued from another program's run")
+        provenance = replace(provenance, trained=provenance.trained | stored.provenance.trained)
         experiment = replace(experiment, provenance=provenance)
         return StartingPoint(
             experiment, notes, checkpoint=convert_checkpoint(path, stored, experiment)
