@@ -56,7 +56,7 @@ class Baseline(Network):
             raise
         except (AssertionError, RuntimeError, ValueError, TypeError) as error:
             raise ModelError(
-                f"{spec.kind} cannot build {spec.name} at {spec.image_size} px: {error} "
+                f"{spec.kind} cannot build {spec.name} at {spec.image_size} px ({error}). "
                 f"Try --image-size {usual_image_size(spec)}."
             ) from None
         self._modules, self._parameters = model._modules, model._parameters

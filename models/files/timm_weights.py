@@ -1,6 +1,7 @@
 """Gets the weights of timm models through timm's own loader, from the hub or from a state dict."""
 
 import http
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,11 +23,13 @@ def _load_through_timm(spec: NetworkSpec, state: StateDict, **source: object) ->
     """
     overlay = {"state_dict": state, "num_classes": spec.classes, **source}
     try:
-        return dict(build_timm(spec, pretrained=True, pretrained_cfg_overlay=overlay).state_dict())
+        with warnings.catch_warnings(action="ignore"):  # torch warns about timm's interpolation.
+            model = build_timm(spec, pretrained=True, pretrained_cfg_overlay=overlay)
     except ModelError:
         raise
     except Exception:  # Each model family has its own conversion, with its own errors.
         return None
+    return dict(model.state_dict())
 
 
 def resize_timm_weights(

@@ -96,7 +96,7 @@ def as_the_manual_says(export_file, photo):
     ("mode", "crop_pct"),
     [
         ("squash", 0.904),
-        ("border", 0.9),
+        pytest.param("border", 0.9, marks=pytest.mark.slow),
         pytest.param("center", 0.95, marks=pytest.mark.slow),
         pytest.param("border", 1.0, marks=pytest.mark.slow),
         pytest.param("center", 1.15, marks=pytest.mark.slow),  # VOLO's crop exceeds the image.
@@ -124,11 +124,23 @@ def test_every_command_prepares_photos_as_timm_does(oblong, publish, inputs, mod
     assert_received([as_the_manual_says("m.safetensors", photo) for photo in photos], at_64)
 
 
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("crop_pct", [0.875, 1.0, 1.15])
+def test_preprocessing_equals_timms_transform(oblong, monkeypatch, mode, crop_pct):
+    entries = timm.models._registry._model_pretrained_cfgs
+    changes = {"crop_mode": mode, "crop_pct": crop_pct, "interpolation": "bicubic"}
+    monkeypatch.setitem(entries, RESNET, replace(entries[RESNET], **changes))
+    settings = timm_preprocessing(f"timm/{RESNET}").with_image_size(53, small=False)
+    photos = [settings(oblong / "val" / name) for name in sorted(SHAPES)]
+    assert_received(photos, timms_tensors(RESNET, oblong, img_size=53))
+
+
 def test_the_resize_at_another_size_is_rounded_once():
     settings = timm_preprocessing("timm/deit_tiny_patch16_224")  # It crops 0.9 of the side.
     assert (settings.resize, settings.with_image_size(64, small=False).resize) == (248, 71)
 
 
+@pytest.mark.slow
 def test_timms_file_is_scored_at_the_test_size_and_fine_tuned_at_the_training_size(oblong, publish):
     sizes = {"input_size": (3, 40, 40), "test_input_size": (3, 56, 56)}
     file, arch = publish(RESNET, **sizes, crop_pct=0.8, test_crop_pct=1.0), f"timm/{RESNET}"
@@ -177,6 +189,7 @@ def test_a_size_that_timm_cannot_adapt_to_is_refused(publish):
         trained.with_image_settings(8, None)  # Less than one patch.
 
 
+@pytest.mark.slow
 def test_weights_without_a_classifier_can_only_be_fine_tuned(oblong, capsys):
     state, arch = timm.create_model(RESNET, num_classes=0).state_dict(), f"timm/{RESNET}"
     save_file(state, "backbone.safetensors")

@@ -122,6 +122,7 @@ def test_having_learnt_imagenet_travels_with_the_weights(photos, capsys, monkeyp
     train_in_process(*RESNET, "--data", nette, "--save", "from-scratch")
 
 
+@pytest.mark.slow
 def test_a_run_of_format_2_keeps_its_crop_and_gains_what_it_did_not_record(photos):
     flags = [*QUICK, "--data", photos, "--arch", "timm/test_vit", "--save", "run"]
     train_in_process(*flags, "--max-steps", 1)
