@@ -387,3 +387,37 @@ def test_search_pack_and_export_from_an_old_release_keep_their_validation_split(
     write_noise_image("old/photos/ant/new.png", 1000)
     flags = [*SMALL, *split_flags, "--data", "old/photos", "--arch", OLD / "search-649adfb"]
     assert "too old" in error_message_of(capsys, train.main, *flags)
+
+
+def test_search_keeps_patients_apart_and_a_copy_of_its_genotype_remembers_them(capsys, monkeypatch):
+    for patient in range(16):
+        write_class_folders("d", 2, patient, classes=[f"{'ab'[patient % 2]}/patient{patient}"])
+    parts, real_init = [], TrainingData.__init__
+
+    def recording_init(self, dataset, *rest):
+        names = map(dataset.train.name, range(len(dataset.train)))
+        parts.append({name.split("/")[1] for name in names})
+        real_init(self, dataset, *rest)
+
+    monkeypatch.setattr(TrainingData, "__init__", recording_init)
+    assert search.main(as_args(*SEARCH, "--data", "d", "--epochs", 1, "--save", "s")) == 0
+    weights, alpha = parts
+    assert not weights & alpha and len(weights | alpha) < 16
+    assert (
+        f"Groups: {len(weights)} for the weights and {len(alpha)} for α" in capsys.readouterr().out
+    )
+    shutil.copy("s/genotype.json", "cell.json")
+    for file in Path("s").glob("*.pth.tar"):
+        file.unlink()
+    for arch in ("s", "cell.json"):
+        flags = *SHAPE, "--no-auxiliary", "--arch", arch, "--data", "d", "--val-fraction", 0.7
+        assert "guided its search" in error_message_of(capsys, train.main, *flags)
+
+
+def test_stale_pack_is_neither_scored_nor_resumed(capsys):
+    packed(write_split_dataset("d"), "p")
+    file = train_one_epoch("r", "p")
+    os.rename("d/val/ant/0.png", "d/val/bee/was-ant.png")
+    assert "out of date" in error_message_of(capsys, infer.main, *infer_args(file, "--data", "p"))
+    assert "out of date" in error_message_of(capsys, train.main, "--resume", "r", "--epochs", 2)
+    assert "used as it is" in score(file, "--data", "p", "--accept-changed-data")["notes"][-1]
