@@ -69,7 +69,7 @@ def test_table_of_nb201_cells_lets_the_user_pick():
 @pytest.mark.parametrize("key", [None, "optimized_hyperparamater_config"])
 def test_nb301_configuration_and_result_are_read(key):
     config = nb301_config(edge_normal_13="max_pool_3x3")  # No node reads this edge.
-    arch = from_file(json.dumps({key: config, "test_accuracy": 94.1} if key else config))
+    arch = from_file(json.dumps({key: config, "loss": float("nan")} if key else config))
     for kind, published in resolve_arch("DARTS_V2").cells.kinds.items():
         cell = arch.cells.kinds[kind]
         assert list(map(set, cell.nodes)) == list(map(set, published.nodes))

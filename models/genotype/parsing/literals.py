@@ -1,6 +1,7 @@
 """Reads data literals from Python source by walking its syntax tree, without running any code."""
 
 import ast
+import math
 import re
 import warnings
 from typing import Any
@@ -13,7 +14,13 @@ GENOTYPE_FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
 # Calls that are read as their argument.
 # NumPy 2 prints its integers as np.int64(1), and torch its numbers as tensor(0.3).
 _CONVERSIONS = ("list", "tuple", "array", "tensor", "int32", "int64", "float32", "float64", "str_")
-_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+_JSON_CONSTANTS = {
+    "true": True,
+    "false": False,
+    "null": None,
+    "NaN": math.nan,
+    "Infinity": math.inf,
+}
 
 
 def parse(text: str, mode: str) -> Any:
