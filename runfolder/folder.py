@@ -150,6 +150,9 @@ class RunFolder:
         values = {name: value for name, value in asdict(options).items() if name not in omitted}
         try:
             remove_partial_files(self.path)
+            if not (self.path / "status.json").exists():  # It shows whose the other files are.
+                status = self._status_text("running", "", progress)
+                write_atomically(self.path / "status.json", status)
             self.stop_file.unlink(missing_ok=True)
             (self.path / "failure.txt").unlink(missing_ok=True)
             if progress.epoch < options.epochs:  # Another checkpoint may yet be the best.
@@ -289,11 +292,8 @@ class RunFolder:
                 self._write_status(state, reason, progress)
                 job_report.record_state(state, reason)
 
-    def _write_status(self, state: str, reason: str, progress: RunProgress) -> None:
-        """Write the run's state and progress to status.json in the run folder.
-
-        If scripts/launch.py started this job, also write a copy to a folder that launch.py watches.
-        """
+    def _status_text(self, state: str, reason: str, progress: RunProgress) -> str:
+        """Return the content of status.json."""
         status = {
             "version": STATUS_VERSION,
             "state": state,
@@ -307,7 +307,14 @@ class RunFolder:
             "pid": os.getpid(),
             "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         }
-        text = json.dumps(status, indent=2) + "\n"
+        return json.dumps(status, indent=2) + "\n"
+
+    def _write_status(self, state: str, reason: str, progress: RunProgress) -> None:
+        """Write the run's state and progress to status.json in the run folder.
+
+        If scripts/launch.py started this job, also write a copy to a folder that launch.py watches.
+        """
+        text = self._status_text(state, reason, progress)
         for folder in filter(None, (None if self._lost else self.path, control_folder())):
             try:
                 write_atomically(folder / "status.json", text)

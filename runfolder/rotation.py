@@ -220,6 +220,7 @@ class CheckpointWriter:
         self.folder, self.options, self.on_saved = folder, options, on_saved
         self._pool = ThreadPoolExecutor(1)
         self._queue: list[Future[None]] = []
+        self._surplus_removed = False
 
     @property
     def is_busy(self) -> bool:
@@ -268,6 +269,8 @@ class CheckpointWriter:
                         f"{path} is left as it is."
                     )
                     continue
+                if path != self.folder / BEST and path.exists() and not _read_if_intact(path):
+                    self.warn(f"{path} is damaged, and was set aside as {set_aside(path).name}.")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, raw)
             self._write_latest(raw)
@@ -294,10 +297,19 @@ class CheckpointWriter:
                 rotated_path(self.folder, age).replace(rotated_path(self.folder, age + 1))
             if keep > 1 and (self.folder / LATEST).exists():
                 _keep_as(self.folder / LATEST, rotated_path(self.folder, 1))
-        for age in _rotated_ages(self.folder):
-            if age >= keep:
-                rotated_path(self.folder, age).unlink()
+        if not self._surplus_removed:
+            self._remove_surplus()
         sync_folder(self.folder)
+
+    def _remove_surplus(self) -> None:
+        """Delete the checkpoints that this run kept under an earlier, higher --keep-checkpoints."""
+        for age in _rotated_ages(self.folder):
+            path = rotated_path(self.folder, age)
+            saved = _read_if_intact(path) if age >= self.options.keep_checkpoints else None
+            # A user's copy at this number was saved with a --keep-checkpoints too low to reach it.
+            if saved and saved.experiment.options.keep_checkpoints > age:
+                path.unlink()
+        self._surplus_removed = True
 
 
 def _keep_as(latest: Path, previous: Path) -> None:
