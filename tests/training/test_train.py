@@ -257,7 +257,8 @@ def test_finished_run_reports_it_and_can_be_extended(photos, capsys):
     ids=lambda extras: extras[0],
 )
 def test_every_feature_resumes_exactly(photos, extras):
-    flags = [*TINY, "--data", photos, "--epochs", 2, "--eval-steps", 4, *extras]
+    common = TINY[7:13] + TINY[15:] if "--arch" in extras else TINY  # A baseline has no cells.
+    flags = [*common, "--data", photos, "--epochs", 2, "--eval-steps", 4, *extras]
     train_in_process(*flags, "--save", "unbroken")
     train_in_process(*flags, "--save", "run", "--max-steps", 4)
     train_in_process(*flags, "--save", "run", "--max-steps", 8, "--num-workers", 2)
