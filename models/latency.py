@@ -1,8 +1,8 @@
 """Measures inference latency as in deployment: one image, in onnxruntime, on one CPU core."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,29 +15,51 @@ from hvdarts.models.files.storage import onnx_session
 from hvdarts.models.networks import Network
 
 LATENCY_CONDITIONS = "for one image in fp32, in onnxruntime on one CPU core"
-ROUNDS, MIN_RUNS_PER_ROUND = 5, 3
+# A timing has ROUNDS rounds. It counts if its AGREEING fastest rounds lie within TOLERANCE.
+ROUNDS, AGREEING, TOLERANCE = 10, 3, 0.1
+ATTEMPTS = 5
 
 
 class UnrepeatableTiming(ModelError):
     """Raised when repeated timings of one network disagree."""
 
 
-def _time_model(model: Any, seconds: float) -> float:
-    """Run an ONNX model repeatedly for about `seconds`, and return its latency in milliseconds."""
-    session, rng = onnx_session(model.SerializeToString(), threads=1), np.random.default_rng(0)
+def _time_round(run: Callable[[], object], seconds: float) -> float:
+    """Call `run` for about `seconds` of this thread's CPU time, and return the seconds per call.
+
+    CPU time leaves out the time in which other programs have the core.
+    """
+    # Warm up until the clock ticks. On some systems it does so only every 10 ms.
+    before = started = time.thread_time()
+    while started == before:
+        run()
+        started = time.thread_time()
+    calls, elapsed = 0, 0.0
+    while elapsed < seconds:
+        run()
+        calls, elapsed = calls + 1, time.thread_time() - started
+    return elapsed / calls
+
+
+def _time_model(model: bytes, seconds: float, name: str) -> float:
+    """Run an ONNX model repeatedly for about `seconds`, and return its latency in milliseconds.
+
+    Raise an UnrepeatableTiming, which calls the model `name`, if the timings keep disagreeing.
+    """
+    # With one thread, onnxruntime computes in the thread that calls it.
+    session, rng = onnx_session(model, threads=1), np.random.default_rng(0)
     shapes = {x.name: [n if type(n) is int else 1 for n in x.shape] for x in session.get_inputs()}
-    inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-
-    def one_round() -> float:
-        times: list[float] = []
-        while len(times) < MIN_RUNS_PER_ROUND or sum(times) < seconds / ROUNDS:
-            started = time.perf_counter()
-            session.run(None, inputs)
-            times.append(time.perf_counter() - started)
-        return statistics.median(times)
-
-    # Take the lowest median, because other work on the machine can only add time.
-    return 1000 * min(one_round() for _ in range(ROUNDS))
+    inputs = {key: rng.standard_normal(shape, np.float32) for key, shape in shapes.items()}
+    run = partial(session.run, None, inputs)
+    for _ in range(ATTEMPTS):
+        times = sorted(1000 * _time_round(run, seconds / ROUNDS) for _ in range(ROUNDS))
+        if times[AGREEING - 1] <= (1 + TOLERANCE) * times[0]:
+            return times[0]  # Other work on the machine can only add time.
+    raise UnrepeatableTiming(
+        f"The latency of {name} does not repeat: it was between {times[0]:.3g} and "
+        f"{times[-1]:.3g} ms. Run the same command again when the machine is less busy, or leave "
+        "out --latency or --max-latency."
+    )
 
 
 def _export_to_onnx(
@@ -62,12 +84,16 @@ def _export_to_onnx(
 def measure_latency(network: Network) -> float:
     """Return a network's latency in milliseconds for one image, in onnxruntime on one CPU core.
 
-    The network is converted to ONNX in the same way as by `hvdarts export`.
+    The network is converted to ONNX, with its weights, in the same way as by `hvdarts export`.
     """
-    model = _export_to_onnx(
-        network.spec.name, lambda: export_program(network), ["images"], ["logits"]
-    )
-    return _time_model(model, seconds=1.0)
+    name = network.spec.name
+    model = _export_to_onnx(name, lambda: export_program(network), ["images"], ["logits"])
+    return measure_onnx_latency(model.SerializeToString(), name)
+
+
+def measure_onnx_latency(model: bytes, name: str) -> float:
+    """Return the latency in milliseconds of a serialised ONNX model, which messages call `name`."""
+    return _time_model(model, 1.0, name)
 
 
 class _ParallelModules(nn.ModuleList):
@@ -94,4 +120,5 @@ def measure_module_latencies(parts: Sequence[tuple[nn.Module, Tensor]]) -> list[
     from onnx.utils import Extractor
 
     pairs, extract = zip(inputs, outputs, strict=True), Extractor(model).extract_model
-    return [_time_model(extract([x], [y]), seconds=0.05) for x, y in pairs]
+    subgraphs = (extract([x], [y]).SerializeToString() for x, y in pairs)
+    return [_time_model(subgraph, 0.05, "a candidate operation") for subgraph in subgraphs]

@@ -22,22 +22,22 @@ from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.models.build import build_network
 from hvdarts.models.cost import max_width_for_budget, measure_cost
-from hvdarts.models.files.loading import read_checkpoint
+from hvdarts.models.files.loading import StoredNetwork, read_checkpoint
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.genotype.catalog import paper_of
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.models.genotype.wiring import Wiring
-from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency
+from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency, measure_onnx_latency
 from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.methods.proxies import PROXIES, PROXY_BATCH_SIZE, sample_proxy_batch
-from hvdarts.runfolder.outputs import PICTURE
-from hvdarts.runfolder.ownership import check_output_path
-from hvdarts.runfolder.rotation import LATEST
+from hvdarts.runfolder.output_file import OutputFile
+from hvdarts.runfolder.rotation import LATEST, best_or_latest
 from hvdarts.runtime.exits import parse_flags, run_command
 from hvdarts.tools.cell_picture import CELL_TITLES, INPUT_NAMES, cell_picture
+from hvdarts.training.start.baseline_options import refuse_cell_options
 from hvdarts.utils.errors import UsageError, printable
-from hvdarts.utils.files import write_result
+from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import OptionParser, option
 
 RETIRED = {"--pretrained": "Weights do not change what hvdarts describe shows."}
@@ -50,25 +50,32 @@ NB201 = CIFAR | {"network": "cifar", "init_channels": 16, "layers": 15, "auxilia
 class DescribeOptions(CellOptions, NetworkOptions):
     classes: int = option(1000, "Outputs of the classifier.", min=1, max=10**6)
     output: str | None = option(None, "Draw the cells in this file.", metavar="FILE.svg")
+    overwrite: bool = option(False, OVERWRITE_HELP)
     latency: bool = option(False, "Time one image in onnxruntime, on one core of this machine.")
     proxies: bool = option(False, "Score the untrained network by synflow, NASWOT and its size.")
     data: str | None = option(None, "Images for --proxies. Default: noise.", metavar="DIR")
 
 
-def _network_spec(arch: str, flags: dict[str, Any]) -> NetworkSpec:
-    """Return the spec of the network that `arch` names. Print any notices from loading `arch`.
+def _read_stored(arch: str, operations: str | None) -> StoredNetwork | None:
+    """Return the network of a training run, checkpoint or export, or None if `arch` is a cell.
 
-    `arch` is a cell's name or the path of a run folder, checkpoint or exported model. `flags` hold
-    size options, such as `layers`, that override the network's own.
+    Print any notices from reading it.
     """
-    operations = flags.pop("operations", None)
     if os.path.isfile(Path(arch, LATEST)) and not os.path.isfile(Path(arch, GENOTYPE_FILE)):
-        arch = os.path.join(arch, LATEST)
-    if arch.endswith((".pth.tar", ".safetensors", ".pth", ".pt", *EXPORT_SUFFIXES)):
-        stored = read_checkpoint(arch, None, operations, allowed_exports=EXPORT_SUFFIXES)
-        for note in stored.notes:
-            print(printable(note))
-        return replace(stored.spec, **flags)
+        arch = str(best_or_latest(Path(arch)))
+    if not arch.endswith((".pth.tar", ".safetensors", ".pth", ".pt", *EXPORT_SUFFIXES)):
+        return None
+    stored = read_checkpoint(arch, None, operations, allowed_exports=EXPORT_SUFFIXES)
+    for note in stored.notes:
+        print(printable(note))
+    return stored
+
+
+def _spec_of_cell(arch: str, operations: str | None, flags: dict[str, Any]) -> NetworkSpec:
+    """Return the spec of the network that --arch `arch` builds. Print any notices from reading it.
+
+    `flags` hold size options, such as `layers`, that override the defaults.
+    """
     resolved = resolve_arch(arch, operations)
     for note in resolved.notes:
         print(printable(note))
@@ -143,12 +150,30 @@ def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
     yield f"  Of an untrained network, from seed 0, on {len(images)} × {source}. Higher is better."
 
 
+def _latency_line(spec: NetworkSpec, stored: StoredNetwork | None) -> str:
+    """Time the network `spec`, with the weights of `stored` if they fit it, and return the line."""
+    weights = "its own"
+    if stored and stored.onnx and stored.spec == spec:
+        latency = measure_onnx_latency(stored.onnx, spec.name)
+    elif stored and stored.state and replace(stored.spec, image_size=spec.image_size) == spec:
+        latency = measure_latency(stored.with_image_size(spec.image_size).build())
+    else:
+        weights, latency = "untrained", measure_latency(build_network(spec))
+    return f"Latency: {latency:,.3f} ms {LATENCY_CONDITIONS}, with {weights} weights"
+
+
 def describe(
-    spec: NetworkSpec, latency: bool = False, proxies: bool = False, data: str | None = None
+    spec: NetworkSpec,
+    stored: StoredNetwork | None = None,
+    latency: bool = False,
+    proxies: bool = False,
+    data: str | None = None,
 ) -> str:
-    """Return the text that `hvdarts describe` prints: a network's size, cost and cells."""
-    network = build_network(spec).eval()
-    cost, paper = measure_cost(network), paper_of(spec.name)
+    """Return the text that `hvdarts describe` prints: a network's size, cost and cells.
+
+    `stored` is the file that `spec` came from, if it came from one with weights.
+    """
+    cost, paper = measure_cost(build_network(spec)), paper_of(spec.name)
     lines = [spec.name + (f": {paper.authors} {paper.year}, {paper.title}" if paper else "")]
     shape = f"{spec.summary}, {spec.variant}"
     head = ""
@@ -161,7 +186,7 @@ def describe(
         f"Parameters: {cost.parameters:,}{head}",
         f"Mult-adds: {cost.mult_adds:,} ({_format_count(cost.mult_adds)})",
         *(f"  {line}" for line in _counting_notes(spec)),
-        *([f"Latency: {measure_latency(network):,.3f} ms {LATENCY_CONDITIONS}"] if latency else ()),
+        *([_latency_line(spec, stored)] if latency else ()),
         *(_proxy_lines(spec, data) if proxies else ()),
     ]
     if spec.cells and spec.cells.skeleton == "nb201":
@@ -179,6 +204,7 @@ def main(argv: list[str] | None = None) -> int:
         )
         archs = flags.pop("words") + ([flags.pop("arch")] if "arch" in flags else [])
         output, budget = flags.pop("output", None), flags.pop("max_mult_adds", None)
+        overwrite = flags.pop("overwrite", False)
         extras = {name: flags.pop(name) for name in ("latency", "proxies", "data") if name in flags}
         if "data" in extras and not extras.get("proxies"):
             raise UsageError("--data is only for --proxies. Add that, or leave it out.")
@@ -186,17 +212,23 @@ def main(argv: list[str] | None = None) -> int:
             raise UsageError("Give one cell, as in: hvdarts describe DARTS_V2")
         if budget and "init_channels" in flags:
             raise UsageError("--max-mult-adds picks the width, so leave out --init-channels.")
-        spec = _network_spec(archs[0], flags)
+        arch, operations = archs[0], flags.get("operations")
+        sizes = {name: value for name, value in flags.items() if name != "operations"}
+        stored = _read_stored(arch, operations)
+        spec = replace(stored.spec, **sizes) if stored else _spec_of_cell(arch, operations, sizes)
+        refuse_cell_options(spec, flags)
         if output and not (spec.cells and output.endswith(".svg")):
             raise UsageError("--output draws cells: give a cell, and a name that ends in .svg.")
+        picture = None
         if output:
-            check_output_path(Path(output), "--output", kind=PICTURE)
+            picture = OutputFile(Path(output), "picture", "--output", overwrite, (arch, operations))
+            picture.check()
         if budget:
             spec = replace(spec, init_channels=max_width_for_budget(spec, budget))
             print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")
-        print(printable(describe(spec, **extras)))
-        if output and spec.cells:
-            write_result(Path(output), cell_picture(spec.name, spec.cells))
+        print(printable(describe(spec, stored, **extras)))
+        if picture and spec.cells:
+            picture.write(cell_picture(spec.name, spec.cells))
             print(printable(f"\nWrote {output}."))
 
     return run_command(command)
