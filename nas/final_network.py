@@ -57,6 +57,14 @@ def training_flags(options: ResolvedSearch, traits: DataTraits) -> Overrides:
     return flags
 
 
+def with_final_classes(options: ResolvedSearch, traits: DataTraits) -> ResolvedSearch:
+    """Return `options` with the --classes for training the cell, which follow --final-classes."""
+    wanted = options.final_classes
+    if wanted is None or wanted == traits.classes:
+        return options
+    return replace(options, classes=str(wanted) if wanted < traits.all_classes else None)
+
+
 def build_budget(
     options: ResolvedSearch, traits: DataTraits, searched: NetworkSpec, measured: dict[str, Any]
 ) -> Budget | None:
@@ -76,5 +84,6 @@ def build_budget(
         limits[LATENCY] = options.max_latency
     trained = _resolve_training_options(training_flags(options, traits), traits)
     sizes = {name: getattr(trained, name) for name in SIZE_OPTIONS}
-    network = replace(searched, kind="darts", name="the cell", **sizes)
+    classes = options.final_classes or searched.classes
+    network = replace(searched, kind="darts", name="the cell", classes=classes, **sizes)
     return Budget(limits, network, options.max_skips, **measured)

@@ -14,6 +14,7 @@ from hvdarts.config.options import ResolvedTraining
 from hvdarts.exchange.base import Exchange
 from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
 from hvdarts.inference.loss import NetworkOutputs, SmoothedCrossEntropy, batch_metrics
+from hvdarts.models.budget import budget_excesses
 from hvdarts.models.networks import Network
 from hvdarts.runfolder.checkpoint import Experiment, TrainingState
 from hvdarts.runfolder.damage import DamagedImageTracker
@@ -187,7 +188,9 @@ class ClassificationTask(Task):
         return self.validation_graphs.wrap([logits], [example])[0]
 
     def describe(self, experiment: Experiment) -> list[str]:
-        return network_lines(experiment.network, experiment.cost)
+        spec, cost = experiment.network, experiment.cost
+        excesses = budget_excesses(experiment.provenance.cell_origin, spec, cost)
+        return [*network_lines(spec, cost), *(f"Budget: {phrase}" for phrase in excesses)]
 
     def load_state_dict(self, saved: TrainingState | None) -> None:
         self.weights.load_state_dict(saved)

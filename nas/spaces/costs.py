@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from hvdarts.models.budget import LATENCY, MULT_ADDS, PARAMETERS  # noqa: F401
+from hvdarts.models.budget import LATENCY, MULT_ADDS
 from hvdarts.models.build import build_network
-from hvdarts.models.cost import measure_cost
+from hvdarts.models.cost import count_mult_adds, measure_cost
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.latency import measure_latency, measure_module_latencies
 from hvdarts.models.ops.operations import IdentityForm, NoiseForm, ZeroForm
@@ -78,13 +77,6 @@ def _build_candidates(
                 yield name, class_index, count, layers, torch.zeros(1, width, side, side)
 
 
-@torch.no_grad()
-def _mult_adds(layers: nn.Module, x: Tensor) -> int:
-    with FlopCounterMode(display=False) as counter:
-        layers(x)
-    return counter.get_total_flops() // 2
-
-
 def measure_candidates(measure: str, space: SearchSpace, network: NetworkSpec) -> CostTable:
     """Return {operation name: costs}, the size or latency that each operation adds to the network.
 
@@ -97,7 +89,7 @@ def measure_candidates(measure: str, space: SearchSpace, network: NetworkSpec) -
     if measure == LATENCY:
         costs = measure_module_latencies(pairs)
     elif measure == MULT_ADDS:
-        costs = [_mult_adds(*pair) for pair in pairs]
+        costs = [count_mult_adds(*pair) for pair in pairs]
     else:
         costs = [sum(parameter.numel() for parameter in layers.parameters()) for layers, _ in pairs]
     table = {name: [0.0] * 3 for name in space.candidates}

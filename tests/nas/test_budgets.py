@@ -13,7 +13,9 @@ from torch import nn
 
 from hvdarts import search
 from hvdarts.config.resolve import DataTraits
+from hvdarts.models.budget import budget_excesses, budget_record
 from hvdarts.models.build import build_network
+from hvdarts.models.cost import NetworkCost
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.deriving import CellDeriver
@@ -139,6 +141,40 @@ def test_budget_steers_alpha_and_the_suggested_command_trains_the_measured_netwo
     parameters = json.loads(Path("run/genotype.json").read_text())["costs"]["max_params"]
     assert parameters == checkpoint("cell")["cost"]["parameters"] <= lowest + 3000
     assert f"The final network has {parameters:,} parameters." in Path("run/log.txt").read_text()
+
+
+def test_final_classes_are_counted_and_advised_and_a_wider_network_is_reported(photos, capsys):
+    flags = [*FLAGS, "--data", photos, "--recipe", "random", "--max-params", "14K", "--save", "run"]
+    search_here(*flags, "--classes", 2, "--final-classes", 3)
+    command = shlex.split(capsys.readouterr().out.splitlines()[-1])[2:]
+    assert "--classes" not in command
+    parameters = count_costs(resolve_arch("run").cells, "imagenet")["max_params"]
+    assert json.loads(Path("run/genotype.json").read_text())["costs"] == {"max_params": parameters}
+    command += ["--global-batch-size", 12, "--peak-lr", 0.1, "--num-workers", 0, "--max-steps", 1]
+    train_in_process(*command, "--save", "advised")
+    assert "budget" not in capsys.readouterr().out.replace(str(photos), "").lower()
+    train_in_process(*command, "--init-channels", 12, "--save", "wide")
+    wide = checkpoint("wide")["cost"]["parameters"]
+    assert f"budget of 14,000 parameters, with {wide:,}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, []),
+        ({"layers": 8}, []),
+        ({"layers": 20}, ["may be over its search's budget of 5 ms"]),
+        ({"network": "cifar"}, ["may be over its search's budget of 5 ms"]),
+        ({"mult_adds": 601}, ["over its search's budget of 600 mult-adds, with 601"]),
+    ],
+    ids=str,
+)
+def test_a_trained_network_is_compared_with_each_limit(change, expected):
+    budget = budget_record({"max_mult_adds": 600, "max_latency": 5.0}, NetworkSpec(name=""))
+    sizes = {name: value for name, value in change.items() if name != "mult_adds"}
+    cost = NetworkCost(10**9, 0, change.get("mult_adds", 600))
+    phrases = budget_excesses({"budget": budget}, NetworkSpec(name="", **sizes), cost)
+    assert all(part in phrase for part, phrase in zip(expected, phrases, strict=True))
 
 
 def test_cell_slower_than_its_estimate_is_replaced_and_no_cell_is_timed_twice(monkeypatch):
