@@ -121,6 +121,18 @@ def test_per_class_score_works_on_a_subset_of_the_classes(trained, photos):
     }
 
 
+def test_score_warns_when_the_network_always_answers_the_commonest_class(trained, photos, capsys):
+    content = checkpoint(trained.parent)
+    content["state_dict"]["classifier.bias"][0] = 1e3
+    torch.save(content, "ants.pth.tar")
+    shutil.copytree(photos / "val", "some")
+    for path in Path("some").glob("[bc]*/0[1-6].jpg"):  # Leaves 7 ants, a bee and a cow.
+        path.unlink()
+    flags = ["--checkpoint", "ants.pth.tar", "--data", "some", "--num-workers", 0, "--no-cuda"]
+    assert infer.main(as_args(*flags)) == 0
+    assert "always answering the commonest class scores 77.78%" in capsys.readouterr().err
+
+
 def test_infer_refuses_bad_input_with_one_clear_error(trained, photos, capsys):
     for expected, flags in {
         "--checkpoint": ["--data", photos],
