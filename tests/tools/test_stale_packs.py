@@ -13,6 +13,7 @@ from PIL import Image
 from hvdarts import train
 from hvdarts.loaders.files.decode import decode
 from hvdarts.tools import check, pack
+from hvdarts.tools.pack_shards import Shard
 from tests.loaders.test_layouts import open_data
 from tests.support import FIXTURES, as_args, error_message_of, folder_contents
 from tests.tools.test_pack_and_check import interrupted_pack
@@ -103,7 +104,7 @@ def test_only_shards_whose_images_changed_are_packed_again(data, kind, capsys):
 
 @pytest.mark.parametrize(("finished", "old"), [(False, False), (False, True), (True, True)])
 def test_unfinished_packs_and_packs_without_hashes_pick_up_changed_images(
-    data, finished, old, monkeypatch
+    data, finished, old, monkeypatch, capsys
 ):
     if finished:
         pack_here(data, "pack")
@@ -112,6 +113,25 @@ def test_unfinished_packs_and_packs_without_hashes_pick_up_changed_images(
     if old:
         drop_records("pack")
     repaint("data/train/ant/03.jpg")
+    if old and not finished:  # Such a pack has no record of its tar files.
+        assert "--overwrite" in error_message_of(capsys, pack.main, data, "pack", *FLAGS)
+        pack_here(data, "pack", "--overwrite")
+    else:
+        pack_here(data, "pack")
+    assert_holds_the_source("pack")
+
+
+def test_pack_goes_on_after_a_crash_between_a_shard_and_its_hashes(data, monkeypatch):
+    real = Shard.write
+
+    def write_and_crash(shard):
+        real(shard)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Shard, "write", write_and_crash)
+        assert pack.main(as_args(data, "pack", *FLAGS)) == 130
+    assert Path("pack/train-00000.tar").exists()
     pack_here(data, "pack")
     assert_holds_the_source("pack")
 
@@ -133,10 +153,11 @@ def test_pack_never_overwrites_a_users_files_or_its_input(data, monkeypatch, cap
     user_files = ["mine.tar", "train-00099.tar", ".download.partial", "val-00000.tar"]
     for name in [*user_files, ".hvdarts.train-00001.tar.77.partial"]:
         Path("pack", name).write_text("mine")
-    assert "val-00000.tar is not from hvdarts" in error_message_of(
+    Path("pack/val-00000.tar").write_text("000000000.jpg")  # As a WebDataset shard begins.
+    assert "no record of writing pack/val-00000.tar" in error_message_of(
         capsys, pack.main, data, "pack", *FLAGS
     )
-    assert Path("pack", user_files.pop()).rename("kept").read_text() == "mine"
+    assert Path("pack", user_files.pop()).rename("kept").read_text() == "000000000.jpg"
     pack_here(data.rename("pack/data"), "pack")
     assert {p.name for p in Path("pack").iterdir() if p.stat().st_size == 4} == set(user_files)
     assert len(open_data(data="pack/data").train) == 63
