@@ -18,11 +18,13 @@ from types import ModuleType
 from typing import Any
 
 from hvdarts.models.errors import ModelError
+from hvdarts.models.ops.seeding import seeded
 from hvdarts.models.ops.user_operation import describe_error
 
 PACKAGE_FOLDER = Path(__file__).resolve().parents[2]
 # For each imported file: the hashes of the user's other files that it imported.
 _HELPER_HASHES: dict[Path, dict[Path, str]] = {}
+_USER_MODULES: set[str] = set()  # The names of the imported files and of their helpers.
 
 
 def changed_files(stored: dict[str, str], current: dict[str, str]) -> list[str]:
@@ -75,21 +77,26 @@ def _hash(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
 
 
-def _hash_user_modules(module_names: set[str]) -> dict[Path, str]:
-    """Hash the source files of the given imported modules, and return {path: SHA-256}.
+def _user_files(module_names: set[str]) -> dict[str, Path]:
+    """Return {module name: source file} for those of the imported modules that are the user's.
 
     Modules from the standard library, installed packages and hvdarts are skipped.
     """
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     library_folders = [Path(folder).resolve() for folder in libraries]
-    modules = (sys.modules[name] for name in module_names if name.partition(".")[0] != "hvdarts")
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-    paths = sorted(Path(file).resolve() for file in files if isinstance(file, str))
+    names = (name for name in module_names if name.partition(".")[0] != "hvdarts")
+    files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in names}
+    paths = {name: Path(file).resolve() for name, file in files.items() if isinstance(file, str)}
     return {
-        path: _hash(path)
-        for path in paths
+        name: path
+        for name, path in paths.items()
         if path.is_file() and not any(map(path.is_relative_to, library_folders))
     }
+
+
+def is_user_module(name: str | None) -> bool:
+    """Return whether the module `name` is a file that the user named, or one of its helpers."""
+    return name in _USER_MODULES
 
 
 @contextmanager
@@ -117,7 +124,12 @@ def _importing_from(folder: Path, hashes: dict[Path, str]) -> Iterator[None]:
     sys.dont_write_bytecode = True  # Cached bytecode would hide an edit within the same second.
     try:
         yield
-        hashes |= _hash_user_modules(set(sys.modules) - loaded)
+        files = _user_files(set(sys.modules) - loaded)
+        hashes |= {path: _hash(path) for path in sorted(files.values())}
+        # On a cluster, PYTHONPATH often leads to the packages of another environment.
+        helpers = {name for name, path in files.items() if "site-packages" not in path.parts}
+        namespaces = {name.rpartition(".")[0] for name in helpers if "." in name}
+        _USER_MODULES.update(helpers, namespaces)
     finally:
         sys.dont_write_bytecode = bytecode_setting
         _unload(lambda name: name not in loaded and _is_in_folder(name, folder))
@@ -135,19 +147,28 @@ def _read(path: str, flag: str) -> bytes:
         ) from None
 
 
-def import_file(path: str, flag: str, sha256: str = "") -> tuple[ModuleType, dict[str, str]]:
+def import_file(
+    path: str,
+    flag: str,
+    sha256: str = "",
+    seed: int = 0,
+    is_reusable: Callable[[ModuleType], bool] = lambda module: True,
+) -> tuple[ModuleType, dict[str, str]]:
     """Import a user's Python file, and return (module, {file name: SHA-256}).
 
     The hashes cover the file and any other user files that it imports. If `sha256` is given, the
     file must have that hash. `flag` is the command-line option to mention in error messages.
+    Random numbers that the file draws follow `seed`. An earlier import of the file is reused if
+    no file has been edited and `is_reusable` accepts its module.
     """
     file = Path(path).resolve()
     sha256 = sha256 or hashlib.sha256(_read(path, flag)).hexdigest()
     name = f"hvdarts_file_{hashlib.sha256(bytes(file) + sha256.encode()).hexdigest()[:16]}"
     helpers = _HELPER_HASHES.setdefault(file, {})
-    # Import again only if the file, or a user file that it imports, has changed.
     if name not in sys.modules or any(_hash(helper) != sha for helper, sha in helpers.items()):
         helpers.clear()
+        sys.modules.pop(name, None)
+    if name not in sys.modules or not is_reusable(sys.modules[name]):
         source = _read(path, flag)
         if hashlib.sha256(source).hexdigest() != sha256:
             raise ModelError(
@@ -157,8 +178,9 @@ def import_file(path: str, flag: str, sha256: str = "") -> tuple[ModuleType, dic
         loader = _BytesLoader(file, source)
         spec: Any = importlib.util.spec_from_loader(name, loader)
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        _USER_MODULES.add(name)
         try:
-            with _importing_from(file.parent, helpers):
+            with _importing_from(file.parent, helpers), seeded(seed):
                 loader.exec_module(module)
         except (Exception, SystemExit) as error:
             del sys.modules[name]

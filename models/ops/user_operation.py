@@ -5,19 +5,19 @@ operation instead gets its own contiguous copy of its input, and keeps contiguou
 work in place or call `view`, and torch's channels_last bugs do not affect it.
 """
 
-import random
 import traceback
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
 from hvdarts.models.kernels.channels_last import to_channels_last
 from hvdarts.models.ops.operations import OPERATIONS, Operation, UserDefinedForm
+from hvdarts.models.ops.seeding import python_and_numpy_seeded, python_and_numpy_state
 
 
 def describe_error(error: BaseException, file: Path) -> str:
@@ -29,15 +29,6 @@ def describe_error(error: BaseException, file: Path) -> str:
     lines = [frame.lineno for frame in frames if Path(frame.filename) == file.resolve()]
     text = str(error).strip().partition("\n")[0].rstrip(".")
     return f"{type(error).__name__}: {text}" + (f" (line {lines[-1]})" if lines else "")
-
-
-def _host_random_state() -> tuple[Any, ...]:
-    """Return the current states of Python's and NumPy's global random generators.
-
-    Comparing two results with `==` shows whether either generator was used in between.
-    """
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 class UserModuleMixin(nn.Module):
@@ -71,7 +62,7 @@ class UserModuleMixin(nn.Module):
         (name, file, stride), shape = self._edge_of_cell, list(x.shape)
         expected = [*shape[:2], *(-(-side // stride) for side in shape[2:])]
         where = f"--operations {file}: {name}, at stride {stride} on an input of {shape},"
-        random_state, buffers = _host_random_state(), dict(self.named_buffers())
+        random_state, buffers = python_and_numpy_state(), dict(self.named_buffers())
         try:
             result = super().forward(x)
         except (torch.OutOfMemoryError, MemoryError):
@@ -101,7 +92,7 @@ class UserModuleMixin(nn.Module):
                 f"{x.device}. It must give a tensor like its input: end it with "
                 f"{'.to_dense()' if sparse else ''}.to(x)."
             )
-        if random_state != _host_random_state():
+        if random_state != python_and_numpy_state():
             raise ModelError(
                 f"{where} draws from the generator of Python or NumPy, which neither a resumed "
                 "run nor a CUDA graph repeats. Draw with torch, on the input's device."
@@ -148,6 +139,15 @@ def _prepare_tensors(module: nn.Module) -> None:
         tensor.data = tensor.data.contiguous()
 
 
+def _call_seeded(make: Callable[..., Any], *args: Any) -> Any:
+    """Call `make`, with Python's and NumPy's generators seeded from the state of torch's."""
+    with python_and_numpy_seeded(zlib.crc32(torch.get_rng_state().numpy().tobytes())):
+        before, module = python_and_numpy_state(), make(*args)
+        if python_and_numpy_state() != before:
+            torch.rand(())  # So that the next operation gets other numbers.
+    return module
+
+
 def wrap_user_operation(name: str, make: Callable[[int, int, bool], Any], file: Path) -> Operation:
     """Return an `Operation` for the user-defined operation `name`, so that cells can build it.
 
@@ -157,7 +157,7 @@ def wrap_user_operation(name: str, make: Callable[[int, int, bool], Any], file: 
 
     def build(channels: int, stride: int, affine: bool) -> nn.Module:
         try:
-            module = make(channels, stride, affine)
+            module = _call_seeded(make, channels, stride, affine)
             if not isinstance(module, nn.Module):
                 raise TypeError(f"it gives a {type(module).__name__}")
             _prepare_tensors(module)
