@@ -11,10 +11,11 @@ import torch
 from hvdarts import infer, train
 from hvdarts.benchmarks import plain
 from hvdarts.models import ModelError, load_network
-from hvdarts.models.build import build_network, check_user_operations
+from hvdarts.models.build import build_network, check_user_operations, initial_network
 from hvdarts.models.cost import max_width_for_budget, measure_cost
 from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.ops.operation_state import check_resumable
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.tools import describe, export, report
 from tests.models import own_ops
@@ -146,6 +147,45 @@ def test_drop_path_skips_a_user_identity_and_checkpointing_repeats_random_number
 def test_a_faulty_operations_file_raises_an_error_that_names_the_fault(text, message):
     with pytest.raises(ModelError, match=f"(?=.*--operations).*{message}"):
         check_user_operations(network_spec(genotype("mine", "mine"), write_module(text)))
+
+
+def unsaved_operation(init, forward):
+    return (
+        "import numpy as np\n"
+        "class Op(nn.Module):\n"
+        "    def __init__(self, C, stride, affine):\n"
+        f"        super().__init__(); self.s = stride; {init}\n"
+        f"    def forward(self, x): {forward}; return x[..., ::self.s, ::self.s]\n"
+        "OPS = {'mine': Op}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("init", "forward", "message"),
+    [
+        ("self.order = np.random.permutation(99)", "x = x", "gives self.order another value"),
+        ("self.calls = 0", "self.calls += 1", "changes self.calls"),
+        ("self.rng = np.random.default_rng(0)", "self.rng.random()", "changes self.rng"),
+        ("self.n = 0", "np.random.default_rng().random()", "draws from the generator"),
+    ],
+)
+def test_an_operation_with_unsaved_state_is_refused(init, forward, message):
+    spec = network_spec(genotype("mine", "mine"), write_module(unsaved_operation(init, forward)))
+    network = build_network(spec)
+    network(torch.randn(2, 3, 32, 32))
+    with pytest.raises(ModelError, match=f"--operations .*: mine.* {message}"):
+        check_resumable(spec.operations, network)
+
+
+def test_an_operation_may_initialise_with_numpy_and_fill_a_cache():
+    init = "self.w = nn.Parameter(torch.tensor(np.random.rand())); self.shape = None"
+    file = write_module(unsaved_operation(init, "self.shape = x.shape"))
+    spec = network_spec(genotype("mine", "mine"), file)
+    networks = [initial_network(spec, seed, {}, CPU) for seed in (0, 0, 1)]
+    first, same, other = ([p.item() for p in net.parameters() if not p.ndim] for net in networks)
+    assert first == same and len({*first, *other}) == 2 * len(first) > 2
+    networks[0](torch.randn(2, 3, 32, 32))
+    check_resumable(spec.operations, networks[0])
 
 
 def test_an_operation_is_checked_only_at_the_networks_sizes_and_widths():
