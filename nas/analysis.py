@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from hvdarts.models.errors import ModelError
 from hvdarts.models.files.loading import check_code_change
 from hvdarts.models.ops.importing import changed_files
+from hvdarts.models.ops.seeding import seeded
 from hvdarts.models.ops.user_file import all_operations, read_operations
 from hvdarts.nas.learning.architecture import Architecture
 from hvdarts.nas.learning.hooks import HookRunner
-from hvdarts.nas.learning.stages import SearchStages, tensor_shapes
+from hvdarts.nas.learning.stages import SearchStages, stage_seed, tensor_shapes
 from hvdarts.nas.method import Progress
 from hvdarts.nas.method_loading import import_method_file
 from hvdarts.nas.methods import DEFAULT_METHOD, USER_METHOD
@@ -94,24 +95,27 @@ def _load_supernet(
         check_code_change(file.changes_since(network.operations), str(operations), run, accepted)
         network = replace(network, operations=replace(file, names=network.operations.names))
     if options.method == USER_METHOD and method:
-        _, hashes = import_method_file(str(method))
+        _, hashes = import_method_file(str(method), options.seed)
         check_code_change(changed_files(provenance.method, hashes), str(method), run, accepted)
         options = replace(options, method_file=str(method))
     elif options.method == USER_METHOD:
         options = replace(options, method=DEFAULT_METHOD, method_file=None)
     spec = SupernetSpec.from_dict(task["supernet"]) if "supernet" in task else None
     spec = spec or SearchStages(options, network).spec(0, options.first_space)
-    with torch.random.fork_rng([]):
+    # With the search's seed, `adapt` makes the same random choices as it did in the search.
+    with seeded(stage_seed(options.seed, task.get("stage", 0))):
         hooks = HookRunner(options, spec.space)
         known_operations = all_operations(network.operations)
         supernet = Supernet(spec, known_operations, lambda edges: hooks.call("adapt", edges))
         architecture = Architecture(hooks, spec)
+    hooks.watch(supernet)
     if tensor_shapes(supernet.state_dict()) != tensor_shapes(checkpoint.state.state_dict):
         raise UsageError(
             f"{run} was searched with a method that changes the supernet's layers. Pass that "
             "method's file as method=."
         )
     supernet.load_state_dict(checkpoint.state.state_dict)
+    hooks.layer_settings.load_state_dict(task.get("layers", {}))
     mixing = task.get("mixing")
     if mixing is None:  # Older checkpoints do not store the mixing weights.
         architecture.load_state_dict(task["architecture"])

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, Protocol
 import torch
 from torch import Tensor
 
+from hvdarts.models.ops.seeding import random_state
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.rules import darts_rule
 from hvdarts.nas.spaces.space import SearchSpace
@@ -37,7 +38,7 @@ class Draws:
     """Reproducible random numbers for a search method to use.
 
     They are seeded from --seed and the step, so all ranks get the same numbers, and so does a
-    resumed search. Calling torch's own random functions in a search method is equally safe.
+    resumed search. The global generators of torch, NumPy and `random` are equally safe.
     """
 
     seed: int
@@ -102,6 +103,9 @@ class SupernetEvaluator(Protocol):
         `batches` limits the number of batches. With `training`, BatchNorm uses batch statistics. A
         search method may call this only from its `before_epoch` and `after_epoch` callbacks.
         """
+
+    def unaugmented_top1(self, mixings: Sequence[Tensor], images: int) -> Tensor:
+        """Return accuracies as `top1` does, but on `images` random held-out images, unaugmented."""
 
 
 def split_epochs(epochs: int, count: int) -> list[int]:
@@ -186,9 +190,9 @@ class Method:
 
     def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
         """Return the candidate operations' weights to log in metrics.jsonl and show in reports."""
-        rng_state = torch.get_rng_state()
+        state_before = random_state()
         mixing = self.mixing(alpha, Draws(0), progress)
-        is_deterministic = torch.equal(rng_state, torch.get_rng_state())
+        is_deterministic = random_state() == state_before
         # Random or per-cell mixing weights are replaced by softmax(α).
         if is_deterministic and len(mixing) == len(alpha):
             return mixing[..., : alpha.shape[-1]]

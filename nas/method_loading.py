@@ -2,22 +2,60 @@
 
 import importlib
 from pathlib import Path
+from types import ModuleType
+from weakref import WeakKeyDictionary
 
-from hvdarts.models.ops.importing import import_file
+from hvdarts.models.ops.fingerprints import Fingerprints, fingerprints
+from hvdarts.models.ops.importing import changed_files, import_file
 from hvdarts.nas.method import Method
 from hvdarts.nas.methods import METHODS, USER_METHOD
 from hvdarts.utils.errors import UsageError, suggestion
+from hvdarts.utils.rng import Purpose, derive_seed
 
 EXAMPLE = "from hvdarts.nas import Method, then class Mine(Method): ..."
+# For each imported method file: the seed of its import, and its variables just after the import.
+_AS_IMPORTED: WeakKeyDictionary[ModuleType, tuple[int, Fingerprints]] = WeakKeyDictionary()
 
 
-def import_method_file(path: str) -> tuple[type[Method], dict[str, str]]:
+def forget_imported_methods() -> None:
+    """Make the next `import_method_file` run the user's file again."""
+    _AS_IMPORTED.clear()
+
+
+def _import_unchanged(path: str, seed: int, sha256: str) -> tuple[ModuleType, dict[str, str]]:
+    """Return the user's file as a module whose variables are as its import left them.
+
+    A new search builds its method more often than a resumed one does. The file is therefore run
+    again if an earlier build has changed any of its global variables or class attributes.
+    """
+
+    def is_reusable(module: ModuleType) -> bool:
+        return _AS_IMPORTED.get(module) == (seed, fingerprints({"": module}))
+
+    import_seed = derive_seed(seed, Purpose.METHOD)
+    module, hashes = import_file(path, "--method", sha256, import_seed, is_reusable)
+    if module not in _AS_IMPORTED:
+        _AS_IMPORTED[module] = seed, fingerprints({"": module})
+    return module, hashes
+
+
+def import_method_file(
+    path: str, seed: int = 0, expected: dict[str, str] | None = None
+) -> tuple[type[Method], dict[str, str]]:
     """Import a user's Python file, and return the `Method` subclass that it defines.
 
     Also return {file name: hash} for the file and for any other user files that it imports. Raise a
-    UsageError if the file does not define exactly one search method.
+    UsageError if the file does not define exactly one search method. `seed` is the search's --seed.
+    `expected` holds the hashes that the search has recorded, if it has begun.
     """
-    module, hashes = import_file(path, "--method")
+    expected = expected or {}
+    module, hashes = _import_unchanged(path, seed, next(iter(expected.values()), ""))
+    changed = changed_files(expected, hashes)
+    if changed:
+        raise UsageError(
+            f"--method {path}: {', '.join(changed)} differs from the file that the search began "
+            "with. Put the same files on every machine, and do not edit them during a search."
+        )
     subclasses = [
         value
         for value in vars(module).values()
@@ -43,10 +81,12 @@ def import_method_file(path: str) -> tuple[type[Method], dict[str, str]]:
     return user_class, hashes
 
 
-def find_method_class(name: str, file: str | None) -> type[Method]:
+def find_method_class(
+    name: str, file: str | None, seed: int = 0, hashes: dict[str, str] | None = None
+) -> type[Method]:
     """Return the built-in method class called `name`, or the user-defined one in `file`."""
     if name == USER_METHOD:
-        return import_method_file(str(file))[0]
+        return import_method_file(str(file), seed, hashes)[0]
     module_name, class_name = METHODS[name].split(".")
     return getattr(importlib.import_module(f"hvdarts.nas.methods.{module_name}"), class_name)
 

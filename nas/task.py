@@ -15,13 +15,20 @@ from hvdarts.exchange.optimizer import LrSetting
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
 from hvdarts.loaders.files.source import Dataset
+from hvdarts.models.ops.seeding import python_and_numpy_seeded
 from hvdarts.nas import method, results
 from hvdarts.nas.deriving import CellDeriver, DerivedCell
 from hvdarts.nas.final_network import build_budget
+from hvdarts.nas.learning.agreement import AgreementError, require_agreement
 from hvdarts.nas.learning.architect import Architect
 from hvdarts.nas.learning.evaluator import HeldOutEvaluator
 from hvdarts.nas.learning.hooks import ScoringInterrupted
-from hvdarts.nas.learning.stages import SearchStages, inherit_state, prune_space_within_budget
+from hvdarts.nas.learning.stages import (
+    SearchStages,
+    inherit_state,
+    prune_space_within_budget,
+    tensor_shapes,
+)
 from hvdarts.nas.learning.streams import BatchStreams
 from hvdarts.nas.plan import plan_lines
 from hvdarts.nas.spaces.space import SearchSpace
@@ -29,6 +36,7 @@ from hvdarts.nas.task_setup import search_options
 from hvdarts.runfolder.checkpoint import Experiment, TrainingState
 from hvdarts.runfolder.damage import DamagedImageTracker
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
+from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.shared_data import dataset_traits
@@ -53,7 +61,7 @@ class SearchTask(Task):
         self.options = options = search_options(experiment)
         self.start, self.world, self.device = start, world, machine.device
         self.traits = dataset_traits(splits)
-        self.stages = SearchStages(options, experiment.network)
+        self.stages = SearchStages(options, experiment.network, experiment.provenance.method)
         task_state = (checkpoint.state.task if checkpoint else start.task) or {}
         self.budget = build_budget(
             options, self.traits, experiment.network, task_state.get("budget", {})
@@ -76,7 +84,7 @@ class SearchTask(Task):
         self.supernet.to_device(self.device)
         self.optimizer = distributed_optimizer(self.supernet, options, self.world)  # Weights only.
         self.weights = WeightState(self.supernet, self.optimizer)
-        self.method = self.architecture.method
+        self.method, self.hooks = self.architecture.method, self.architecture.hooks
         penalty = budget and budget.penalty(space)
         self.architect = Architect(
             self.supernet,
@@ -99,6 +107,7 @@ class SearchTask(Task):
             space = prune_space_within_budget(
                 previous.architecture.space, scores, stage.keep, self.budget
             )
+            require_agreement(self.world, self.hooks.name, {"the next stage's candidates": space})
             with synchronised_errors(self.world):
                 self._build_stage(self.stage + 1, space)
             next_stage = self.supernet, self.architecture, self.stages.seed(self.stage)
@@ -117,11 +126,13 @@ class SearchTask(Task):
         the call, so that a resumed run can call `work` again.
         """
         snapshot = self.architecture.clone_state_dict()
+        layer_settings = self.hooks.layer_settings.state_dict()
         with suppress(ScoringInterrupted):
             result = work()
             if result is not None:
                 return result
         self.architecture.load_state_dict(snapshot)
+        self.hooks.layer_settings.load_state_dict(layer_settings)
         return None
 
     def _run_callback(self, hook: str, *scoring: Any) -> bool:
@@ -129,12 +140,24 @@ class SearchTask(Task):
         # If the callback may measure the supernet's accuracy, `scoring` must hold the evaluator's
         # `ledger` and `after_round` arguments.
         seed = self.architecture.seed(hook, self._hook_progress)
-        self.architecture.run_callback(
-            hook,
-            HeldOutEvaluator(self.architect, self.streams.alpha, seed, *scoring),
-            self._hook_progress,
-        )
+        evaluator = HeldOutEvaluator(self.architect, self.streams.alpha, seed, *scoring)
+        message = None
+        try:
+            self.architecture.run_callback(hook, evaluator, self._hook_progress)
+        except SharedError as error:
+            if isinstance(error, AgreementError) or not self.hooks.file:
+                raise
+            message = str(error)  # The hook may have failed on this rank alone.
+        self._require_same_alpha(message)
         return True
+
+    def _require_same_alpha(self, error: str | None = None) -> None:
+        """Raise an error on all ranks if a user's method has given them different α or state.
+
+        Also raise it if any rank passes an `error`. All ranks must call this together.
+        """
+        if self.hooks.file and (self.world.size > 1 or error):
+            require_agreement(self.world, self.hooks.name, self.architecture.named_state(), error)
 
     def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
         """Prepare the supernet for `epoch`, and call the search method's `before_epoch` callback.
@@ -176,12 +199,14 @@ class SearchTask(Task):
             rates = schedule.step_settings(
                 epoch - decay_epochs.start, turn.step.index_in_epoch, sampler.steps_per_epoch
             )
-            outcome, metrics = learner.step(
-                *batches, rates, self._hook_progress, partial(update, rates, turn)
-            )
+            with python_and_numpy_seeded(derive_seed(seed)):  # So may a layer of a user's method.
+                outcome, metrics = learner.step(
+                    *batches, rates, self._hook_progress, partial(update, rates, turn)
+                )
             if not outcome.applied:
                 restore()
             yield StepResult(outcome, rates.lr, metrics)
+        self._require_same_alpha()  # `before_step` has checked all steps but the last.
 
     @torch.no_grad()
     def _score(
@@ -196,16 +221,26 @@ class SearchTask(Task):
         evaluator = Evaluator(self.world, data.loader, data.augmenter, ledger, data.val_batch_size)
         inputs = mixing.to(self.optimizer.weights), (mixing != 0).tolist() if sparse else None
         self.supernet.eval()
+
+        def forward(images: Tensor) -> tuple[Tensor, None]:
+            with python_and_numpy_seeded(torch.initial_seed()):  # Each batch has its own seed.
+                return self.supernet(images, *inputs), None
+
         with self.optimizer.consensus():
-            return evaluator.score(
-                lambda images: (self.supernet(images, *inputs), None), after_round
-            )
+            return evaluator.score(forward, after_round)
 
     def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
-        mixing = self.architecture.mixing(self._hook_progress).detach()
-        score = self._score(mixing, self.method.sparse, ledger, after_round)
+        # Validating more often must not change the outcome of the search.
+        with self.hooks.layer_settings.restored():
+            mixing = self.architecture.mixing(self._hook_progress).detach()
+            score = self._score(mixing, self.method.sparse, ledger, after_round)
         self._mixture_top1 = score.top1 if score else None
         return score
+
+    def _validation_mixing(self) -> Tensor:
+        """Return the mixing weights under which the supernet is validated."""
+        with self.hooks.layer_settings.restored():
+            return self.architecture.mixing(self._hook_progress).detach().clone()
 
     def _derive_cell(self, final: bool) -> DerivedCell:
         """Discretize the current architecture into a cell on rank 0, and return it on every rank.
@@ -239,12 +274,15 @@ class SearchTask(Task):
         """
 
         def work() -> MetricsRow | None:
-            validated_mixing, new_val_fields = self.architecture.mixing(self._hook_progress), {}
+            validated_mixing = self._validation_mixing()
             if ends_epoch:
                 self._run_callback("after_epoch", ledger, after_round)
-            if self.method.sparse and not torch.equal(
-                validated_mixing, self.architecture.mixing(self._hook_progress)
-            ):
+            with self.hooks.layer_settings.restored():
+                return fields(torch.equal(validated_mixing, self._validation_mixing()))
+
+        def fields(has_same_mixing: bool) -> MetricsRow | None:
+            new_val_fields = {}
+            if self.method.sparse and not self.world.broadcast(has_same_mixing):
                 # `after_epoch` has picked other candidates, so the row needs their validation.
                 new_score = self.evaluate(ledger, after_round)
                 if new_score is None:
@@ -272,7 +310,10 @@ class SearchTask(Task):
         return self._run_or_roll_back(work)
 
     def result_files(self, progress: RunProgress) -> dict[str, str]:
-        return results.result_files(self.options, progress, self.method.learns)
+        provenance = self.start.experiment.provenance
+        return results.result_files(
+            self.options, progress, self.method.learns, self.budget, provenance
+        )
 
     def final_lines(self, progress: RunProgress, folder: Path) -> list[str]:
         return results.summary_lines(
@@ -291,12 +332,19 @@ class SearchTask(Task):
 
         If `saved` is None, every rank copies rank 0's initial weights and α instead.
         """
+        structure = {
+            "the stages": self.stages.all,
+            "the supernet's layers": tensor_shapes(self.supernet.state_dict()),
+            "the tensors of state()": tensor_shapes(self.architecture.state_dict()),
+        }
+        require_agreement(self.world, self.hooks.name, structure)
         self.weights.load_state_dict(saved)
         task_state = (saved.task if saved else None) or {}
         state = task_state.get("architecture") or self.world.broadcast(
             self.architecture.clone_state_dict()
         )
         self.architecture.load_state_dict(state)
+        self.hooks.layer_settings.load_state_dict(task_state.get("layers", {}))
         if task_state.get("optimizer") and self.architect.adam:
             self.architect.adam.load_state_dict(task_state["optimizer"])
 
@@ -312,10 +360,16 @@ class SearchTask(Task):
             "architecture": self.architecture.clone_state_dict(),
             "optimizer": self.architect.adam.state_dict() if self.architect.adam else {},
             "supernet": self.supernet.spec.to_dict(),
-            "mixing": self.architecture.mixing(self._hook_progress).detach().clone(),
+            "mixing": self._validation_mixing(),
             "budget": self.budget.measurements() if self.budget else {},
             **{name: getattr(self, name) for name in ("stage", "epoch", "step", "begun")},
         }
+        if self.hooks.file:
+            task_state["layers"] = self.hooks.layer_settings.state_dict()
+            with synchronised_errors(self.world):
+                self.hooks.refuse_lost_state()
+            values = self.architecture.named_state() | task_state["layers"]
+            require_agreement(self.world, self.hooks.name, values)
         state = self.weights.state_dict()
         return replace(state, task=task_state) if state else None
 

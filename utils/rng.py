@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     PULL = 11
     SEARCH = 20
     STAGE = 21
+    METHOD = 22
     CLASSES = 30
     BALANCE = 31
     AUTO_AUGMENT = 32

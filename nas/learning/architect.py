@@ -69,7 +69,7 @@ class Architect:
         self._active: list[list[list[bool]]] | None = None
         flats = [optimizer.flat, FlatNetwork(nn.ParameterList([self._mixing]))]
         self._mixing_gradient = flats[1].gradient
-        use_graphs = options.cuda_graphs and not self.method.sparse
+        use_graphs = options.cuda_graphs and architecture.hooks.allows_cuda_graphs
         self.graphs = CudaGraphs(optimizer.world, flats, use_graphs, warn)
         self._pass_functions: dict[GradientTarget, GraphFunction] = {
             target: partial(self._run_micro_batch, target) for target in GRADIENT_TARGETS

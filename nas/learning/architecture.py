@@ -95,7 +95,8 @@ class Architecture(nn.Module):
             if hasattr(self, name) or hasattr(self.method, name):
                 raise hooks.error("state", f"uses the name {name}, which is already taken")
             self.register_buffer(name, value.detach().clone())
-        hooks.freeze_attributes(self._buffers)
+        # This exposes the tensors as the method's attributes, and makes its others read-only.
+        vars(self.method)["_state"] = self._buffers
         self._padding = candidate_mask(self.space, "")
 
     def current_alpha(self) -> Tensor:
@@ -211,7 +212,10 @@ class Architecture(nn.Module):
 
         The mask is not guaranteed to describe a usable cell: it may keep no operation at all.
         """
-        kept = self.hooks.call("derive", scores.clone(), seed=0)
+        restore = self.state_restorer()
+        kept = self.hooks.call("derive", scores.clone())
+        kept = kept.clone() if isinstance(kept, Tensor) else kept
+        restore()  # Only rank 0 derives the cell, and it does so at every validation.
         kept = self.hooks.check_tensor("derive", kept, self.space.shape).bool() & (
             scores != -math.inf
         )
@@ -244,6 +248,11 @@ class Architecture(nn.Module):
     def cells(self, kept: Tensor, scores: Tensor) -> Cells:
         """Return the genotype made of the operations that are True in the α-shaped mask `kept`."""
         return cells_from_mask(self.space, kept, scores, self.method.by_source)
+
+    def named_state(self) -> dict[str, Tensor]:
+        """Return α, β and the search method's tensors, under the names that error messages use."""
+        names = {"alpha": "α", "beta": "β"}
+        return {names.get(key, f"self.{key}"): value for key, value in self.state_dict().items()}
 
     def clone_state_dict(self) -> dict[str, Tensor]:
         """Return a copy of the state dict that later updates do not change."""

@@ -4,6 +4,7 @@
 never trained.
 """
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hvdarts.models.ops.seeding import python_and_numpy_seeded
 from hvdarts.nas.learning.backward import GradientTarget
 
 FINITE_DIFFERENCE_RADIUS = (
@@ -91,10 +93,12 @@ def second_order(
     v = average(v)
     epsilon = FINITE_DIFFERENCE_RADIUS / v.norm().clamp(min=1e-12)
 
+    seed = random.getrandbits(63)
+
     # `training` must compute α's gradient in fp32, because the finite difference that approximates
     # the Hessian term is too small for fp16 or bf16.
     def gradient_at(distance: Tensor) -> Tensor:
-        with _restoring(weights):
+        with _restoring(weights), python_and_numpy_seeded(seed):
             weights.add_(distance * v)
             return training(GradientTarget.ARCHITECTURE).architecture.clone()
 

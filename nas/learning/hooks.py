@@ -1,19 +1,27 @@
 """Calls a search method's overridable functions (hooks), and reports their errors clearly."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from hvdarts.models.ops.seeding import python_and_numpy_seeded, seeded
 from hvdarts.models.ops.user_operation import describe_error
+from hvdarts.nas.learning.layer_settings import LayerSettings
+from hvdarts.nas.learning.lost_state import LostStateFinder, layers_of
 from hvdarts.nas.method import Method, Stage
 from hvdarts.nas.method_loading import find_method_class, line_suffix
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.runtime.exits import SharedError, explain_error
+from hvdarts.utils.rng import Purpose, derive_seed
+
+BUILDING_HOOKS = ("adapt", "start", "state")
 
 
 class ScoringInterrupted(Exception):
@@ -23,10 +31,17 @@ class ScoringInterrupted(Exception):
 class HookRunner:
     """Creates the search method's object, and calls its functions with error checking."""
 
-    def __init__(self, options: ResolvedSearch, space: SearchSpace) -> None:
+    def __init__(
+        self, options: ResolvedSearch, space: SearchSpace, hashes: dict[str, str] | None = None
+    ) -> None:
+        """Create the method. A user's files must have the `hashes`, if those are given."""
         self.name, self.file = options.method_file or options.method, options.method_file
-        self._frozen_versions: dict[str, str] = {}
-        self.method_class = find_method_class(options.method, self.file)
+        self.layer_settings = LayerSettings({})
+        self._lost_state: LostStateFinder | None = None
+        self._calls: Counter[str] = Counter()
+        # For the hooks whose random numbers are the same in every step and stage.
+        self.constant_seed = derive_seed(options.seed, Purpose.METHOD, 0)
+        self.method_class = find_method_class(options.method, self.file, options.seed, hashes)
         self.method: Method = self.method_class.__new__(self.method_class)
         # Set here in case a user's __init__ does not call super().__init__.
         vars(self.method).update(options=options, space=space)
@@ -37,51 +52,75 @@ class HookRunner:
         where = f"--method {self.name}: {hook}{line_suffix(self.method_class, hook)}"
         return SharedError(f"{where} {problem}. Correct the method.")
 
+    @property
+    def allows_cuda_graphs(self) -> bool:
+        """Whether replaying a CUDA graph gives the same result as running the supernet.
+
+        A layer that a user's `adapt` adds may run any Python code, which a replay would skip.
+        """
+        return not (self.method_class.sparse or line_suffix(self.method_class, "adapt"))
+
+    @contextmanager
+    def _seeded(self, hook: str, seed: int | None) -> Iterator[None]:
+        """Seed the random generators for one call of `hook`."""
+        if hook in BUILDING_HOOKS:
+            # These continue torch's stream of the numbers that initialise the supernet.
+            keys = torch.initial_seed(), Purpose.METHOD, self._calls.total()
+            with python_and_numpy_seeded(derive_seed(*keys)):
+                yield
+        elif self.file:
+            with seeded(self.constant_seed if seed is None else seed):
+                yield
+        else:  # The built-in methods use only this generator, and seeding all takes longer.
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(self.constant_seed if seed is None else seed)
+                yield
+
     def call(self, hook: str, *args: Any, seed: int | None = None) -> Any:
         """Call the search method's function named `hook`, and return its result.
 
-        An exception in a user-written method is re-raised as a short error that names the hook.
-        With a `seed`, torch's CPU generator is seeded for the call and restored afterwards.
+        Its random numbers follow `seed`, or by default --seed. An exception in a user-written
+        method is re-raised as a short error that names the hook.
         """
+        self._calls[hook] += 1
+        # Only a hook's 1st, 2nd, 4th, 8th... call is checked, since a method may hold large tables.
+        # `refuse_lost_state` covers the other calls before every checkpoint.
+        finder = self._lost_state if self._calls[hook].bit_count() == 1 else None
+        if finder:
+            self._refuse_change(finder.change_in_method())
         try:
-            # Without a seed, the hook continues the random stream that initialises the supernet.
-            with torch.random.fork_rng([], enabled=seed is not None):
-                if seed is not None:
-                    torch.default_generator.manual_seed(seed)
+            with self._seeded(hook, seed):
                 result = getattr(self.method, hook)(*args)
         except (Exception, SystemExit) as error:
             if not self.file or isinstance(error, ScoringInterrupted) or explain_error(error):
                 raise
             raise self.error(hook, f"fails with {describe_error(error, Path(self.file))}") from None
-        changed = (
-            self._frozen_versions.items() - self._attribute_versions().items()
-            if self._frozen_versions
-            else set()
-        )
-        if changed:
-            name = min(changed)[0]
-            raise self.error(hook, f"changes self.{name}, which a resume would lose. Use state()")
+        if finder:
+            self._refuse_change(finder.change_in_method(), hook)
         return result
 
-    def _attribute_versions(self) -> dict[str, str]:
-        """Return a fingerprint of each tensor, list, dict or set attribute of the search method.
+    def watch(self, supernet: nn.Module) -> None:
+        """Start to track what a user's method changes, now that it and `supernet` are built."""
+        if self.file:
+            self.layer_settings = LayerSettings(layers_of(self.method, supernet))
+            self._lost_state = LostStateFinder(self.method, supernet)
 
-        Comparing the fingerprints from two calls reveals changes made in place.
-        """
-        versions = {}
-        for name, value in vars(self.method).items():
-            if isinstance(value, Tensor):
-                versions[name] = str(value._version)
-            elif isinstance(value, list | dict | set) and name != "_state":
-                versions[name] = repr(value)
-        return versions
+    def refuse_lost_state(self) -> None:
+        """Raise an error if a user's method has made a change that no checkpoint would save."""
+        finder = self._lost_state
+        if finder:
+            self._refuse_change(finder.change_in_method() or finder.change_in_supernet())
 
-    def freeze_attributes(self, state: Mapping[str, Tensor | None]) -> None:
-        """Attach the `state` tensors to the search method, and make its other attributes read-only.
-
-        Checkpoints save only `state`, so a change to any other attribute would be lost on a resume.
-        """
-        vars(self.method)["_state"], self._frozen_versions = state, self._attribute_versions()
+    def _refuse_change(self, name: str | None, hook: str | None = None) -> None:
+        """Raise an error if `name` names a changed variable. `hook` has changed it, if given."""
+        if not name:
+            return
+        culprit = f"{hook}{line_suffix(self.method_class, hook)}" if hook else "a hook or layer"
+        raise SharedError(
+            f"--method {self.name}: {culprit} changes {name}, which a resume would lose. Keep "
+            "values that change in state() or in a layer's buffers, cache with functools.cache, "
+            "and draw from `draws` or the global random generators."
+        )
 
     def check_tensor(self, hook: str, value: Any, *shapes: tuple[int, ...]) -> Tensor:
         """Return `value` if it is a finite tensor with one of `shapes`, or else raise an error.

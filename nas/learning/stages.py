@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdarts.models.ops.operation_state import check_resumable
+from hvdarts.models.ops.seeding import python_and_numpy_seeded
 from hvdarts.models.ops.user_file import all_operations
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.learning.architect import Architect
 from hvdarts.nas.learning.architecture import Architecture
 from hvdarts.nas.learning.hooks import HookRunner
+from hvdarts.nas.learning.repeatability import call_hooks, check_repeatable
 from hvdarts.nas.method import Progress
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.budget import Budget
@@ -29,12 +32,22 @@ def tensor_shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {key: value.shape for key, value in tensors.items()}
 
 
+def stage_seed(seed: int, number: int) -> int:
+    """Return the seed that initialises stage `number` of a search whose --seed is `seed`."""
+    return derive_seed(seed, Purpose.STAGE, number) if number else seed
+
+
 class SearchStages:
     """Divides a search into stages, as P-DARTS does, and builds the supernet of each stage."""
 
-    def __init__(self, options: ResolvedSearch, network: NetworkSpec) -> None:
-        self.options, self.network = options, network
-        self.hooks = HookRunner(options, options.first_space)
+    def __init__(
+        self,
+        options: ResolvedSearch,
+        network: NetworkSpec,
+        method_hashes: dict[str, str] | None = None,
+    ) -> None:
+        self.options, self.network, self._method_hashes = options, network, method_hashes
+        self.hooks = HookRunner(options, options.first_space, method_hashes)
         self.all = self.hooks.stages()
 
     def progress(self, epoch: int, step: int = 0) -> Progress:
@@ -77,17 +90,18 @@ class SearchStages:
 
     def seed(self, number: int) -> int:
         """Return the random seed that initialises the supernet and α of search stage `number`."""
-        seed = self.options.seed
-        return derive_seed(seed, Purpose.STAGE, number) if number else seed
+        return stage_seed(self.options.seed, number)
 
     def build(self, number: int, space: SearchSpace | None = None) -> tuple[Supernet, Architecture]:
         """Return a newly initialised supernet and α for search stage `number`, both on the CPU."""
         space = space or self.options.first_space
-        hooks, spec = HookRunner(self.options, space), self.spec(number, space)
+        hooks, spec = HookRunner(self.options, space, self._method_hashes), self.spec(number, space)
         torch.manual_seed(self.seed(number))
         operations = all_operations(self.network.operations)
         supernet = Supernet(spec, operations, lambda edges: hooks.call("adapt", edges))
-        return supernet, Architecture(hooks, spec)
+        architecture = Architecture(hooks, spec)
+        hooks.watch(supernet)
+        return supernet, architecture
 
     def preflight(self) -> Supernet:
         """Call the search method's functions before training, to reveal errors in a user's code.
@@ -98,12 +112,16 @@ class SearchStages:
         for number in reversed(range(len(self.all))):
             supernet, architecture = self.build(number)
             progress = Progress(0, self.all[number].epochs, number, 1)
-            for purpose in ("alpha", "weights") if architecture.method.learns else ("weights",):
-                architecture.mixing(replace(progress, purpose=purpose))  # type: ignore[arg-type]
-            architecture.penalty(progress)
-            architecture.choose(architecture.scores(progress))
+            call_hooks(architecture, progress)
         side = self.network.image_size
-        supernet(torch.randn(2, 3, side, side), architecture.mixing(progress).detach().float())
+        mixing = architecture.mixing(progress).detach().float()
+        with python_and_numpy_seeded(0):
+            supernet(torch.randn(2, 3, side, side), mixing)
+        architecture.hooks.refuse_lost_state()
+        if self.network.operations:
+            check_resumable(self.network.operations, supernet)
+        if self.hooks.file:
+            check_repeatable(lambda: self.build(0)[1], progress)
         return supernet
 
     def matches_checkpoint(self, saved: TrainingState) -> bool:
