@@ -19,6 +19,7 @@ from hvdarts.models.networks import Network
 from hvdarts.models.provenance import UsedImages
 from hvdarts.models.skeleton import ResidualBlock
 from hvdarts.runtime.machine import exact_fp32
+from hvdarts.utils.errors import UsageError
 from hvdarts.utils.rng import Purpose, permutation
 
 PROXY_BATCH_SIZE = 128
@@ -27,14 +28,25 @@ PROXY_BATCH_SIZE = 128
 def sample_proxy_batch(
     source: ImageSource, settings: Preprocessing, seed: int
 ) -> tuple[Tensor, UsedImages]:
-    """Sample a batch of images, without augmentation, for scoring untrained networks.
+    """Sample a batch of distinct images, without augmentation, for scoring untrained networks.
 
-    Return the batch and the images' hashes. The hashes record which images the search has seen.
+    An image with the same pixels as an earlier one is replaced, since it would make NASWOT's kernel
+    singular. Return the batch and the hashes of the images that were read.
     """
-    chosen = np.sort(permutation((seed, Purpose.SEARCH), len(source))[:PROXY_BATCH_SIZE])
-    batch = BatchMaker({"train": source}, settings, Augmentation())[BatchRequest("train", chosen)]
-    images = Augmenter(settings, torch.device("cpu"))(batch.images[batch.labels != DAMAGED_LABEL])
-    return images, UsedImages(contents=known_hashes(hash_contents(source, chosen.tolist())))
+    maker = BatchMaker({"train": source}, settings, Augmentation())
+    order, read = permutation((seed, Purpose.SEARCH), len(source)), 0
+    by_pixels: dict[bytes, Tensor] = {}
+    while len(by_pixels) < PROXY_BATCH_SIZE and read < len(order):
+        indices = np.sort(order[read : read + PROXY_BATCH_SIZE - len(by_pixels)])
+        batch = maker[BatchRequest("train", indices)]
+        for image in batch.images[batch.labels != DAMAGED_LABEL]:
+            by_pixels.setdefault(image.numpy().tobytes(), image)
+        read += len(indices)
+    if not by_pixels:
+        raise UsageError("None of the training images can be read. Check --data.")
+    images = Augmenter(settings, torch.device("cpu"))(torch.stack(list(by_pixels.values())))
+    chosen = np.sort(order[:read]).tolist()
+    return images, UsedImages(contents=known_hashes(hash_contents(source, chosen)))
 
 
 def count_parameters(network: Network, images: Tensor) -> float:

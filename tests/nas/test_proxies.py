@@ -6,13 +6,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from hvdarts import search, train
 from hvdarts.benchmarks.plain import PlainCell, PlainFactorizedReduce
+from hvdarts.loaders.batches.settings import Preprocessing
+from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.models.build import build_network
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.nas.methods import proxies
 from hvdarts.nas.methods.proxies import naswot, synflow
 from hvdarts.tools import describe
 from tests.nas.test_search import SMALL, search_here
@@ -74,6 +79,20 @@ def test_naswot_matches_a_plain_implementation(networks):
     code = np.concatenate(codes, 1)
     agree = (code[:, None] == code[None]).sum(2)
     assert naswot(ours, images) == pytest.approx(np.linalg.slogdet(agree)[1], abs=1e-3)
+
+
+def test_proxy_batch_replaces_images_whose_pixels_repeat(monkeypatch):
+    Path("data/train/ant").mkdir(parents=True)
+    Path("data/train/bee").mkdir()
+    for i in range(24):  # Six pictures, each saved twice in each of two formats.
+        picture = Image.new("RGB", (8, 8), (40 * (i % 6), 0, 0))
+        picture.save(f"data/train/{'ant' if i % 2 else 'bee'}/{i}.{'png' if i < 12 else 'bmp'}")
+    paths = DataPaths("data", training_only=True)
+    source = open_dataset(paths, paths.index(), task_splitter=lambda dataset: dataset).train
+    for size, expected in ((5, 5), (128, 6)):
+        monkeypatch.setattr(proxies, "PROXY_BATCH_SIZE", size)
+        images, _ = proxies.sample_proxy_batch(source, Preprocessing(image_size=8, resize=8), 0)
+        assert len(images) == len(images.unique(dim=0)) == expected
 
 
 def test_proxy_search_keeps_the_best_of_its_random_cells(photos, capsys):
