@@ -1,6 +1,7 @@
 """Declares the options that search.py adds to those shared with train.py. Imports no torch."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -80,8 +81,9 @@ class BudgetOptions:
         choices=("imagenet", "cifar"),
     )
     final_image_size: int | None = option(
-        None, "--image-size of the final network. Default: the search's.", min=28, max=4096
-    )
+        None, "--image-size of the final network. Default: the search's.",
+        min=options.MIN_IMAGE_SIZE, max=options.MAX_IMAGE_SIZE,
+    )  # fmt: skip
     final_init_channels: int | None = option(
         None, "--init-channels of the final network. Default: that of its training recipe.",
         min=2, max=4096,
@@ -185,8 +187,8 @@ class SearchOptions(
         section="run", choices=recipes.RECIPES,
     )  # fmt: skip
     recipe_version: int | None = option(
-        None, "Set by a recipe that has been revised.",
-        Resume.INHERITED, Trait.NOT_IN_PAPERS, min=2,
+        None, "The version of a recipe that has been revised. Default: the latest.",
+        Resume.INHERITED, Trait.NOT_IN_PAPERS, min=1, max=2,
     )  # fmt: skip
     save: str | None = option(
         None, "The run folder. Default: runs/search-RECIPE-seedN.",
@@ -226,12 +228,17 @@ class SearchOptions(
             variant = f"{recipe}-nb201"
         else:
             variant = f"{recipe}-imagenet" if large else recipe
+        if variant == "darts-pt-nb201" and given.get("recipe_version", 2) is None:
+            return recipe  # A stored search that began before this variant existed.
         return variant if variant in recipes.RECIPES else recipe
 
     @staticmethod
     def add_implied_values(values: Overrides, stated: Overrides, flags: Overrides) -> Overrides:
         """Return `values` plus the options that --space implies, such as --candidates."""
         values = values | {"method_file": None} if values.get("method") != USER_METHOD else values
+        in_nb201 = values.get("space", "").lower() == "nb201"
+        if in_nb201 and values.get("method") in recipes.REVISED_IN_NB201:
+            values = {"recipe_version": 2} | values
         if values.get("edges") and not flags.keys() & {"space", "candidates", "nodes"}:
             return values
         name, requested = values.get("space", "darts"), flags if "space" in flags else stated
@@ -279,18 +286,27 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
         return Path(self.method_file or "").name or aliases.get(self.method, self.method)
 
     def check(self) -> None:
+        is_revised = "recipe_version" in read_recipe(self.recipe, SearchOptions) or (
+            self.space == "nb201" and self.method in recipes.REVISED_IN_NB201
+        )
+        if self.recipe_version and not is_revised:
+            raise UsageError(
+                f"--recipe-version {self.recipe_version} does not apply, since --recipe "
+                f"{self.recipe} has only one version. Leave it out."
+            )
         if self.train_portion + (self.arch_portion or 0) > 1 + 1e-9:
             raise UsageError("--train-portion and --arch-portion add up to over 1. Lower one.")
-        if repeated := [name for name in self.candidates if self.candidates.count(name) > 1]:
+        repeated = [name for name, count in Counter(self.candidates).items() if count > 1]
+        if repeated:
             raise UsageError(f"--candidates names {repeated[0]} more than once. Name it once.")
         if not set(self.candidates) - {NONE}:
             raise UsageError(
                 "--candidates has no operation that a cell can keep. Add one other than none."
             )
         inputs = 1 if self.space == "nb201" else 2
-        edges = [set(edge.split()) for edge in self.edges]
+        edges, known = [edge.split() for edge in self.edges], set(self.candidates)
         if len(edges) not in (0, inputs * len(possible_edges(self.nodes, inputs))) or not all(
-            edge and edge <= set(self.candidates) for edge in edges
+            edge and len(known.intersection(edge)) == len(edge) for edge in edges
         ):
             raise UsageError(
                 "edges in --config does not fit its candidates and nodes. Use --space."
@@ -347,7 +363,6 @@ REFUSED_FLAGS = options.REFUSED_FLAGS | {
         for name in _TRAINING_ONLY
         for no in ("", "no_")
     },
-    "--recipe-version": "Only a recipe sets it.",
     "--edges": "Give each edge's candidates in a file: --space FILE.toml.",
     "--method-file": "Pass --method FILE.py.",
     "--k": "Pass --partial-channels.",

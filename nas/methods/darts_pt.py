@@ -3,6 +3,7 @@
 It keeps the operations and edges whose removal lowers the supernet's accuracy the most.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -56,10 +57,11 @@ class DartsPt(Method):
         """
         edges = len(self.space.edges)
         total = edges + len(self._crowded_nodes(torch.zeros(edges, dtype=torch.bool)))
-        due = (
-            i for i in range(total) if i * (progress.epochs - 1) // (total - 1) <= progress.epoch
-        )
-        for number in range(int(self.decisions), max(due) + 1):
+        # Rounding up gives the authors' epochs in NAS-Bench-201: 0, 5, 10, 15, 20 and 24.
+        rounded = math.ceil if self.options.recipe_version else math.floor
+        epochs = (rounded(i * (progress.epochs - 1) / (total - 1)) for i in range(total))
+        due = sum(epoch <= progress.epoch for epoch in epochs)
+        for number in range(int(self.decisions), due):
             decide = self._choose_candidate if number < edges else self._choose_edges
             for kind in range(len(self.space.kinds)):
                 decide(judge, draws, kind)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from hvdarts.nas.method import Draws, Method, Progress, Stage
 from hvdarts.nas.spaces.rules import mask_unkeepable, split_by_node, top_k_mask
+from hvdarts.nas.supernet.edges import MixedEdges
 
 MAX_TEMPERATURE, MIN_TEMPERATURE = 10, 0.1
 
@@ -14,6 +15,11 @@ class Gdas(Method):
 
     def stages(self) -> list[Stage]:
         return [Stage(self.options.epochs, pool_bn=False, last_norm=True)]
+
+    def adapt(self, edges: MixedEdges) -> None:
+        """In NAS-Bench-201, give the unsampled candidates a gradient, as the authors' code does."""
+        if self.space.skeleton == "nb201" and self.options.recipe_version:
+            edges.adds_idle_weights = True
 
     def mixing(self, alpha: Tensor, draws: Draws, progress: Progress) -> Tensor:
         if progress.purpose == "score":  # Evaluate the most likely sample.

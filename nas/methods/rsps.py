@@ -9,10 +9,10 @@ from torch import Tensor
 from hvdarts.nas.method import Draws, Method, Progress, SupernetEvaluator
 from hvdarts.nas.spaces.rules import candidate_mask, darts_rule, top_k_mask
 
-SCREENING_BATCHES = 10  # Every sampled cell is first scored on this many batches.
-CELLS_PER_FINALIST = (
-    100  # Then the best one in this many, but at least ten, are scored on all held-out images.
-)
+SCREENING_BATCHES = 10  # Every sampled cell is first scored on this many augmented batches.
+# Then the best one in this many, but at least ten, are scored on all held-out images.
+CELLS_PER_FINALIST = 100
+NB201_IMAGES = 512  # In NAS-Bench-201, a cell is instead scored once, on unaugmented images.
 
 
 class Rsps(Method):
@@ -47,12 +47,15 @@ class Rsps(Method):
         if progress.epoch < progress.epochs - 1:
             return
         cells = torch.stack([self._sample_cell() for _ in range(self.options.samples)])
-        screening_top1 = judge.top1(cells.unbind(), SCREENING_BATCHES)
-        self.merit = (cells * screening_top1.view(-1, 1, 1, 1)).sum(0) / cells.sum(0).clamp(min=1)
-        finalists = cells[
-            top_k_mask(screening_top1, max(len(cells) // CELLS_PER_FINALIST, min(len(cells), 10)))
-        ]
-        self.best = finalists[judge.top1(finalists.unbind()).argmax()]
+        if self.space.skeleton == "nb201" and self.options.recipe_version:
+            top1 = judge.unaugmented_top1(cells.unbind(), NB201_IMAGES)
+            self.best = cells[top1.argmax()]
+        else:
+            top1 = judge.top1(cells.unbind(), SCREENING_BATCHES)
+            count = max(len(cells) // CELLS_PER_FINALIST, min(len(cells), 10))
+            finalists = cells[top_k_mask(top1, count)]
+            self.best = finalists[judge.top1(finalists.unbind()).argmax()]
+        self.merit = (cells * top1.view(-1, 1, 1, 1)).sum(0) / cells.sum(0).clamp(min=1)
 
     def scores(self, alpha: Tensor, progress: Progress) -> Tensor:
         """Return a score for each operation, from which the discrete cell is derived.

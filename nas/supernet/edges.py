@@ -46,6 +46,9 @@ class MixedEdges(nn.Module):
     """
 
     eye: Tensor
+    # Add the mixing weights of an edge's inactive operations to its output, as scalars. They are 0,
+    # so only the gradient changes: each receives the sum of the output's gradient.
+    adds_idle_weights = False
 
     def __init__(
         self,
@@ -142,6 +145,12 @@ class MixedEdges(nn.Module):
                 ]
             for i, term in zip(edges, terms, strict=True):
                 results[i] = add_optional(results[i], term)
+        if self.adds_idle_weights and active is not None and weights.requires_grad:
+            idle = weights.masked_fill(torch.tensor(active, device=weights.device), 0).sum(1)
+            return [
+                (self.zeros(x) if result is None else result) + scalar
+                for result, scalar in zip(results, idle, strict=True)
+            ]
         return results
 
     def zeros(self, x: Tensor, groups: int = 1) -> Tensor:

@@ -222,8 +222,9 @@ def test_recipe_killed_on_two_ranks_resumes_to_the_same_bits(recipe):
     data = ["--data", SHARED / "data/flowers", "--train-fraction", 0.06, "--val-from-train", 0.2]
     flags = [*SMALL, *data, "--epochs", 3, "--checkpoint-steps", 1, "--train-portion", 0.5]
     method = recipe.removesuffix("-imagenet").removesuffix("-nb201")
-    if recipe == "darts-pt":
-        search_here(*flags, *FEW_CANDIDATES, "--save", "source")
+    if method == "darts-pt":
+        space = FEW_CANDIDATES if recipe == method else ["--space", "nb201"]
+        search_here(*flags, *space, "--save", "source")
         flags += ["--init-from", "source"]
     flags += ["--recipe", recipe, *RECIPE_FLAGS.get(method, ())]
     if recipe in TRAINING_FREE_METHODS[1:]:

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from hvdarts.nas.learning.backward import GradientTarget
 from hvdarts.nas.learning.stages import inherit_state, prune_space
 from hvdarts.nas.method import Draws, Progress, Stage
 from hvdarts.nas.spaces.rules import random_scores
+from hvdarts.nas.supernet.network import SearchCell
 from tests.nas import golden
 from tests.nas.rig import LR, SMALL, START, Rig, convert_plain_state, stages_of
 
@@ -239,6 +241,64 @@ def test_darts_pt_decides_every_fifth_epoch_and_keeps_the_most_useful_operations
             sources = sorted(worth[kind, first : first + node + 2].topk(2).indices.tolist())
             names = [rig.spec.space.candidates[best[kind, first + i]] for i in sources]
             assert list(cell.nodes[node]) == list(zip(names, sources, strict=True))
+
+
+def test_darts_pt_in_nb201_decides_in_the_authors_epochs():
+    rig = Rig(
+        "darts-pt", plain=False, dtype=torch.float32, space="nb201", init_channels=2, layers=3
+    )
+    judge, epochs = Oracle(torch.zeros(1, 6, 5), torch.rand(1, 6, 5)), []
+    for epoch in range(rig.options.epochs):
+        rig.method.before_epoch(judge, Draws(0), Progress(epoch, rig.options.epochs))
+        epochs += [epoch for _ in range(int(rig.method.decisions) - len(epochs))]
+    assert epochs == [0, 5, 10, 15, 20, 24] and rig.options.epochs == 25
+
+
+def plain_nb201_cell(cell, adds_idle_weights):
+    """Return a plain `forward` for `cell`, which runs one operation of one edge at a time."""
+
+    def operation(source, edge, column, x):
+        edges, position = cell.leaving[source], cell.edge_indices[source].index(edge)
+        key = str(column)
+        if column == 0:  # none
+            return 0 * x
+        x = x.relu() if key in edges.after_relu else x
+        return edges.shared[key](x) if key in edges.shared else edges.separate[key][position](x)
+
+    def forward(x, mixing):
+        weights, nodes, edge = mixing[0], [x], 0
+        for _ in range(3):
+            total = 0
+            for source, node in enumerate(nodes):
+                for column, weight in enumerate(weights[edge]):
+                    if weight == 1:
+                        total = total + weight * operation(source, edge, column, node)
+                    elif adds_idle_weights:
+                        total = total + weight
+                edge += 1
+            nodes = [*nodes, total]
+        return nodes[-1]
+
+    return forward
+
+
+@pytest.mark.parametrize("version", [2, 1])
+def test_gdas_in_nb201_gives_idle_candidates_a_gradient_unless_the_search_is_older(version):
+    torch.manual_seed(0)
+    sizes = {"init_channels": 2, "layers": 3, "image_size": 8}
+    rig = Rig("gdas", plain=False, space="nb201", recipe_version=version, **sizes)
+    images, labels = batch = golden.batches(rig.spec)[0]
+    actual = rig.gradients(batch, GradientTarget.ARCHITECTURE).architecture.clone()
+    for cell in rig.supernet.cells:
+        if isinstance(cell, SearchCell):
+            cell.forward = plain_nb201_cell(cell, adds_idle_weights=version == 2)
+    alpha = rig.architecture.alpha.detach().clone().requires_grad_()
+    torch.manual_seed(rig.architecture.seed("alpha", START))
+    soft = ((alpha.log_softmax(2) - torch.empty_like(alpha).exponential_().log()) / 10).softmax(2)
+    hard = F.one_hot(soft.argmax(2), 5) + (soft - soft.detach())
+    F.cross_entropy(rig.supernet(images, hard.expand(3, 6, 5)), labels).backward()
+    assert alpha.grad.abs().max() > 1e-5
+    torch.testing.assert_close(actual.view_as(alpha), alpha.grad, atol=1e-12, rtol=0)
 
 
 def test_rsps_samples_cells_uniformly_and_keeps_the_best_scoring_one():

@@ -16,10 +16,11 @@ from hvdarts.loaders.files.source import FileStore
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.detection import SAMPLE_DATA, DataPaths
 from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.nas.learning.evaluator import HeldOutEvaluator
 from hvdarts.nas.options import SearchOptions
 from hvdarts.nas.results import closing_lines
 from tests.nas.test_search import FEW_CANDIDATES, SMALL, options_for, search_here
-from tests.support import checkpoint, train_in_process
+from tests.support import checkpoint, read_jsonl, train_in_process
 
 PHOTOS, IMAGENET = DataTraits(), DataTraits(classes=1000, is_imagenet=True)
 
@@ -42,6 +43,62 @@ def test_resumed_imagenet_search_keeps_its_stored_settings(recipe, more):
     for stored in (new, replace(old, color_jitter=(0.4, 0.4, 0.4, 0.2))):
         start = FirstLaunch.of(request, 1)
         assert resumed_options(request, stored, start, 1, IMAGENET, "run") == stored
+
+
+def test_drnas_imagenet_freezes_alpha_for_ten_epochs_and_clips_its_gradient():
+    options = options_for(IMAGENET, recipe="drnas")
+    assert (options.arch_start_epoch, options.arch_grad_clip) == (10, 5)
+
+
+def test_naswot_normalises_with_the_authors_values_for_cifar_10():
+    options = options_for(DataTraits(32), recipe="naswot")
+    levels = [255 * value for value in (*options.mean, *options.std)]
+    assert levels == pytest.approx([125.3, 123.0, 113.9, 63.0, 62.1, 66.7])
+
+
+def test_darts_pt_supernet_recipes_match_the_authors_first_search():
+    options = options_for(recipe="darts-pt-supernet")
+    assert (len(options.candidates), options.epochs) == (7, 50) and "none" not in options.candidates
+    options = options_for(recipe="darts-pt-supernet", space="nb201")
+    assert (len(options.candidates), options.epochs, options.layers) == (5, 100, 15)
+
+
+@pytest.mark.parametrize(
+    ("flags", "traits", "as_stored"),
+    [
+        ({"recipe": "drnas"}, IMAGENET, {"arch_start_epoch": 0, "arch_grad_clip": 0.0}),
+        ({"recipe": "gdas", "space": "nb201"}, PHOTOS, {}),
+        ({"method": "gdas", "space": "nb201"}, PHOTOS, {}),
+        ({"recipe": "rsps-nb201"}, PHOTOS, {}),
+        ({"recipe": "naswot"}, PHOTOS, {"mean": SearchOptions.mean, "std": SearchOptions.std}),
+        ({"recipe": "darts-pt", "space": "nb201"}, PHOTOS, {"recipe": "darts-pt", "epochs": 81}),
+    ],
+)
+def test_search_from_before_a_recipes_revision_resumes_unchanged(flags, traits, as_stored):
+    request = read_request({"data": "x"} | flags, SearchOptions)
+    new = resolve(request, 1, traits)
+    assert new.recipe_version == 2
+    for stored in (new, replace(new, recipe_version=None, **as_stored)):
+        start = FirstLaunch.of(request, 1)
+        assert resumed_options(request, stored, start, 1, traits, "run") == stored
+
+
+def test_rsps_in_nb201_scores_each_cell_once_on_unaugmented_images(photos, monkeypatch):
+    calls, real = [], HeldOutEvaluator.unaugmented_top1
+
+    def watched(judge, cells, images):
+        calls.append((cells, images, real(judge, cells, images)))
+        return calls[-1][2]
+
+    monkeypatch.setattr(HeldOutEvaluator, "unaugmented_top1", watched)
+    monkeypatch.delattr(HeldOutEvaluator, "top1")
+    flags = ["--recipe", "rsps-nb201", "--samples", 5, "--epochs", 1, "--val-batch-size", 20]
+    search_here(*SMALL, "--data", photos, *flags, "--save", "run")
+    ((cells, images, top1),) = calls
+    assert (len(cells), images) == (5, 512)
+    assert torch.equal(checkpoint("run")["task"]["architecture"]["best"], cells[top1.argmax()])
+    # All held-out images are among the 512, so validation must measure the same accuracy.
+    assert read_jsonl("run")[-1]["val_top1"] == pytest.approx(top1.max().item())
 
 
 def test_config_file_of_a_revised_recipe_resumes_its_search(photos):
