@@ -2,17 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 from hvdarts.runfolder.final_score import FINAL_SCORE_FILE
 from hvdarts.runfolder.log import has_epoch_lines
-from hvdarts.runfolder.outputs import OutputKind, is_earlier_output
 from hvdarts.runfolder.records import TEXT_FILES
 from hvdarts.runfolder.rotation import LATEST
 from hvdarts.runfolder.step_metrics import STEPS_FILE
 from hvdarts.utils.errors import UsageError, join_first
-from hvdarts.utils.files import require_writable
 
 LOCK_FILE = ".lock"  # A job locks it while it writes a run folder or a pack.
 # The files that a run overwrites, apart from log.txt and its checkpoints.
@@ -60,27 +57,3 @@ def belongs_to_run_or_pack(path: Path) -> bool:
         return _has_run_status(folder) or (folder / LATEST).exists()
     has_pack = (folder / "pack.json").exists() and any(folder.glob("train-*.tar"))
     return has_pack and any(map(path.match, _PACK_FILES))
-
-
-def check_output_path(
-    path: Path, flag: str, inputs: Iterable[str | None] = (), *, kind: OutputKind | None = None
-) -> None:
-    """Raise a UsageError if the output file `path` is unwritable or must not be overwritten.
-
-    A command may overwrite only an empty file or an earlier hvdarts output. `kind` limits this to
-    one type of output, such as predictions. The command's own input files, `inputs`, are never
-    overwritten.
-    """
-    require_writable(path, flag)
-    if not path.exists():
-        return
-    if any(name and os.path.exists(name) and path.samefile(name) for name in inputs):
-        raise UsageError(f"{flag} {path} is an input of this command. Choose another name.")
-    if path.name in (*RUN_FILES, *_PACK_FILES) and (path.parent / LOCK_FILE).exists():
-        raise UsageError(f"{flag} {path} belongs to a run or a pack. Choose another name.")
-    if not path.is_file() or (path.stat().st_size and not is_earlier_output(path, kind)):
-        what = f"{kind} file" if kind else "output"
-        raise UsageError(
-            f"{flag} {path} exists, and is not an earlier {what} as hvdarts wrote it. Choose "
-            "another name, or remove that file."
-        )

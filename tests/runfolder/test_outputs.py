@@ -1,95 +1,162 @@
-"""Tests that a command overwrites only its own earlier outputs, and never a user's file."""
+"""Tests that a command replaces only its own unchanged outputs, and never a user's file."""
 
+import hashlib
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
-import numpy as np
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from hvdarts import infer, train
-from hvdarts.runfolder.outputs import EXPORT, FEATURES, PICTURE, PREDICTIONS, SCORE
-from hvdarts.runfolder.ownership import check_output_path
+from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.tools import describe, export, report
-from hvdarts.tools.comparison.columns import all_columns
-from hvdarts.tools.comparison.recognition import REPORT
 from hvdarts.training import trainer
 from hvdarts.utils.errors import UsageError
-from tests.support import TINY, as_args, error_message_of, folder_contents, status, train_in_process
+from tests.support import (
+    FIXTURES,
+    TINY,
+    as_args,
+    error_message_of,
+    folder_contents,
+    status,
+    train_in_process,
+)
 
-HEADER = "path,label,probability,label_2,probability_2,error\n"
-USER_FILES = {
-    "labels.csv": "path,label\na.jpg,ant\n",
-    "names.csv": "name,label\na.jpg,ant\n",
-    "corrected.csv": HEADER + "a.jpg,bee,0.6,bee,0.4,\n",
-    "added.csv": HEADER + "a.jpg,bee,,,,\n",
-    "labels.jsonl": '{"path": "a.jpg", "label": "ant"}\n',
-    "classes.json": '["ant"]',
-    "README.md": "# Mine\n",
-    "notes.md": "| Run | Cell |\n|---|---|\n\n# Thoughts\n",
-    "paper.tex": "\\documentclass{article}",
-    "index.html": "<!doctype html><title>Mine</title>",
-    "logo.svg": "<svg></svg>",
-    **{f"other{suffix}": "\0\1 hvdarts" for suffix in (".onnx", ".pt2", ".safetensors", ".npy")},
-}
+# One format with a hidden digest file, and one for each kind of comment.
+each_format = pytest.mark.parametrize("name", ["t.csv", "t.tex", "t.HTML"])
 
 
-def test_output_refuses_a_users_file_and_accepts_an_empty_one():
-    for name, text in USER_FILES.items():
-        Path(name).write_text(text)
-    np.save("labels.npy", np.arange(3))
-    save_file({"a": torch.ones(1)}, "train.index.safetensors")
-    torch.save({}, "weights.pt2")
-    for name in (*USER_FILES, "labels.npy", "train.index.safetensors", "weights.pt2"):
-        for kind in (None, REPORT):
-            with pytest.raises(UsageError, match=f"--output {name} exists, and is not"):
-                check_output_path(Path(name), "--output", kind=kind)
-        Path(name).write_text("")
-        check_output_path(Path(name), "--output")
+def table(name):
+    return OutputFile(Path(name), "report")
 
 
-def test_each_command_may_replace_only_its_own_kind_of_output(photos):
-    train_in_process(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
-    best = "run/model_best.pth.tar"
-    model = ["--checkpoint", best, "--no-cuda", "--num-workers", 0]
-    labelling = [*model, photos / "val/ant", "missing.jpg", "--features", "f.npy"]
-    commands = [
-        (PREDICTIONS, infer, labelling, ".csv .jsonl"),
-        (SCORE, infer, [*model, "--data", photos], ".json"),
-        (REPORT, report, ["run"], ".csv .md .tex .html"),
-        (PICTURE, describe, ["DARTS_V2"], ".svg"),
-        (EXPORT, export, [best], ".safetensors"),
-    ]
-    for kind, command, flags, suffixes in commands:
-        for path in (Path(kind.name + suffix) for suffix in suffixes.split()):
-            assert command.main(as_args(*flags, "--output", path)) == 0
-            check_output_path(path, "--output", kind=kind)
-            with pytest.raises(UsageError, match="exists, and is not"):
-                check_output_path(path, "--output", kind=SCORE if kind is REPORT else REPORT)
-    check_output_path(Path("f.npy"), "--features", kind=FEATURES)
+def assert_refused(output, message="pass --overwrite"):
+    """Assert that writing `output` fails, and changes nothing in its folder."""
+    before = folder_contents(output.path.parent)
+    with pytest.raises(UsageError, match=message):
+        output.write("new\n")
+    assert folder_contents(output.path.parent) == before
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["m.onnx", "m.pt2"])
-def test_onnx_and_pt2_exports_are_recognised_as_earlier_outputs(photos, name):
-    train_in_process(*TINY, "--data", photos, "--max-steps", 1, "--save", "run")
-    assert export.main(["run/model_best.pth.tar", "--output", name]) == 0
-    check_output_path(Path(name), "--output", kind=EXPORT)
+@each_format
+def test_only_an_unchanged_output_of_the_same_kind_is_replaced(name):
+    output = table(name)
+    output.path.touch()  # As mktemp leaves it.
+    output.write("first\n")
+    output.write("top-1 96.66\n")
+    assert_refused(replace(output, kind="predictions"))
+    written = output.path.read_bytes()
+    for edited in (written.replace(b"96.66", b"96.67"), written + b"x", b"x" + written, b"x"):
+        output.path.write_bytes(edited)
+        assert_refused(output)
+    replace(output, overwrite=True).write("third\n")
+    output.write("fourth\n")
+    assert output.path.read_text().startswith("fourth\n")
 
 
-def test_report_with_any_declared_column_is_recognised_as_an_earlier_output():
-    for column in all_columns([]):
-        for shown in [column, column.as_error()] if column.accuracy else [column]:
-            Path("r.csv").write_text(f"{shown.name},{shown.name}_std\n1,2\n")
-            Path("r.md").write_text(f"| {shown.title} |\n|---|\n| 1 |\n")
-            for name in ("r.csv", "r.md"):
-                check_output_path(Path(name), f"{shown.name} in", kind=REPORT)
-    Path("r.csv").write_text("vs_random_low,test_interval_error_high\n1,2\n")
-    check_output_path(Path("r.csv"), "--output", kind=REPORT)
-    Path("r.csv").write_text("seeds_low\n1\n")
-    with pytest.raises(UsageError, match="is not an earlier report file"):
-        check_output_path(Path("r.csv"), "--output", kind=REPORT)
+def test_digest_is_a_last_comment_or_a_hidden_file():
+    record = f"hvdarts report sha256 {hashlib.sha256(b'<svg/>').hexdigest()}"
+    for name in ("t.csv", "t.tex", "t.svg"):
+        table(name).write("<svg/>")
+    assert folder_contents(".") == {
+        "t.csv": b"<svg/>",
+        ".t.csv.hvdarts": f"{record}\n".encode(),
+        "t.tex": f"<svg/>% {record}\n".encode(),
+        "t.svg": f"<svg/>\n<!-- {record} -->\n".encode(),
+    }
+    assert ElementTree.parse("t.svg").getroot().tag == "svg"
+
+
+@each_format
+def test_output_can_be_replaced_after_a_crash_at_any_point(name, monkeypatch):
+    """The folder is copied at each flush, since a crash could leave it in any of those states."""
+    Path("paper").mkdir()
+    table(f"paper/{name}").write("old\n")
+    states = []
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: states.append(folder_contents("paper")))
+        table(f"paper/{name}").write("new\n")
+    assert {state[name][:4] for state in states} == {b"old\n", b"new\n"}
+    for state in states:
+        for file, content in state.items():
+            Path(file).write_bytes(content)
+        table(name).check()
+
+
+@each_format
+def test_concurrent_writers_never_refuse_each_other(name):
+    with table(name).open() as slow:
+        slow.write(b"slow\n")
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(table(name).write, (f"{n % 5}\n" for n in range(24))))
+    assert Path(name).read_text().startswith("slow\n") and table(name).is_unchanged()
+
+
+def test_file_that_the_user_saves_during_the_command_is_kept():
+    with pytest.raises(UsageError, match="--overwrite"), table("t.csv").open():
+        Path("t.csv").write_text("mine")
+    assert folder_contents(".") == {"t.csv": b"mine"}
+
+
+def test_link_needs_overwrite_and_its_target_is_kept():
+    table("t.tex").write("ours\n")
+    Path("link.tex").symlink_to("t.tex")
+    assert_refused(table("link.tex"))
+    replace(table("link.tex"), overwrite=True).write("new\n")
+    assert Path("t.tex").read_text().startswith("ours\n")
+
+
+def test_overwrite_spares_inputs_and_the_files_of_a_data_set_or_pack():
+    def forced(name, *inputs):
+        return OutputFile(Path(name), "score", overwrite=True, inputs=inputs)
+
+    Path("data/val").mkdir(parents=True)
+    Path("data/val/labels.json").write_text("mine")
+    assert_refused(forced("data/val/labels.json", None, "data/../data/val/labels.json"), "an input")
+    assert_refused(forced("data/val/labels.json", "data"), "this command's data")
+    for text in ("first", "second"):
+        forced("data/val/score.json", "data").write(text)
+    shutil.copytree(FIXTURES / "pack-2", "pack")
+    for name in ("pack.json", "val.index.safetensors", "train-00000.tar"):
+        assert_refused(forced(f"pack/{name}"), "belongs to a run or a pack")
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "name"),
+    [
+        *(("predict", "--output", name) for name in ("p.csv", "p.jsonl")),
+        ("predict", "--features", "f.npy"),
+        ("score", "--output", "s.json"),
+        ("report", "--output", "r.csv"),
+        ("describe", "--output", "c.svg"),
+        ("export", "--output", "m.safetensors"),
+        *(
+            pytest.param(command, "--output", name, marks=pytest.mark.slow)
+            for command, name in (("export", "m.onnx"), ("export", "m.pt2"), ("report", "r.html"))
+        ),
+    ],
+)
+def test_command_replaces_a_file_only_with_overwrite_or_a_matching_digest(
+    command, flag, name, trained, photos, capsys
+):
+    model = ["--checkpoint", trained, "--no-cuda", "--num-workers", 0]
+    main, flags = {
+        "predict": (infer.main, [*model, photos / "val/ant/00.jpg"]),
+        "score": (infer.main, [*model, "--data", photos]),
+        "report": (report.main, [trained.parent]),
+        "describe": (describe.main, ["DARTS_V2", "--layers", 1, "--init-channels", 4]),
+        "export": (export.main, [trained]),
+    }[command]
+    flags += [flag, name]
+    Path(name).write_text("name,seeds\n")
+    assert "--overwrite" in error_message_of(capsys, main, *flags)
+    assert folder_contents(".") == {name: b"name,seeds\n"}
+    assert main(as_args(*flags, "--overwrite")) == 0
+    assert main(as_args(*flags)) == 0
+    assert Path(name).read_bytes() != b"name,seeds\n"
 
 
 def test_checkpoint_format_may_not_collide_with_rotated_checkpoints(photos, capsys):
