@@ -152,7 +152,8 @@ def require_enough_groups(rest: ImageSource, held: ImageSource) -> None:
         return
     grouped = np.bincount(rest.labels[rest.groups != NO_GROUP], minlength=len(rest.classes))
     held_out = np.bincount(held.labels, minlength=len(rest.classes))
-    lacking = [rest.classes[label] for label in np.flatnonzero((grouped > 1) & (held_out == 0))]
+    labels = np.flatnonzero((grouped > 1) & (held_out == 0)).tolist()
+    lacking = [rest.classes[label] for label in labels]
     if lacking:
         raise UsageError(
             f"Related images are held out together, here grouped by {rest.grouped_by}, and these "

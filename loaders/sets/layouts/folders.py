@@ -149,7 +149,9 @@ def read_labelled_folder(root: Path, location: DataLocation) -> ImageSource:
     if table and not (location.class_folders or location.index.lenient) and is_label_table(table):
         _require_agreement(table, source)
     # The folders give the classes, but a table may still say which images are related.
-    table = find_table(root) or (root.is_relative_to(location.path) and find_table(location.path))
+    table = find_table(root)
+    if table is None and root.is_relative_to(location.path):
+        table = find_table(location.path)
     return replace(source, columns=columns_by_name(table, source.names, root)) if table else source
 
 
