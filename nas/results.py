@@ -16,7 +16,7 @@ from hvdarts.models.errors import WarningText
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION, cell_provenance
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.provenance import Provenance
-from hvdarts.nas.final_network import training_flags
+from hvdarts.nas.final_network import training_flags, with_final_classes
 from hvdarts.nas.options import BudgetOptions, ResolvedSearch
 from hvdarts.nas.spaces.budget import Budget
 from hvdarts.nas.spaces.rules import count_skips, count_weightless_edges, has_collapsed
@@ -222,7 +222,13 @@ def closing_lines(
     cells: Cells, options: ResolvedSearch, traits: DataTraits, folder: Path
 ) -> list[str]:
     """Return a search's last printed lines: the genotype, and a train.py command to train it."""
-    command = ["python", "train.py", "--arch", str(folder), *data_flags(options)]
+    command = [
+        "python",
+        "train.py",
+        "--arch",
+        str(folder),
+        *data_flags(with_final_classes(options, traits)),
+    ]
     for name, value in training_flags(options, traits).items():
         command += [flag_name(name), str(value)]
     return [f"genotype = {cells.text()}", "To train this cell:", shlex.join(command)]
