@@ -140,8 +140,14 @@ class RandomSearch:
         if not (folder.path / GENOTYPE_FILE).exists():
             return None
         cells = read_run_cell(folder.path)[0]
-        expected = results.identity_fields(self.options) | self.metadata
         stored = json.loads((folder.path / GENOTYPE_FILE).read_bytes())
+        # A cell that the first version of a revised recipe chose keeps that version's settings.
+        traits = dataset_traits(self.dataset) if self.dataset else DataTraits()
+        first_version = replace(self.request, inherited={"recipe_version": None})
+        earlier = cast(ResolvedSearch, resolve(first_version, self.world.size, traits))
+        if stored.get("settings") == results.settings_hash(earlier):
+            self.options = earlier
+        expected = results.identity_fields(self.options) | self.metadata
         if any(stored.get(key) != value for key, value in expected.items()):
             raise conflict
         return cells, stored

@@ -88,7 +88,7 @@ def _split_training_set(
 
 def _method_hashes(options: ResolvedSearch) -> dict[str, str]:
     """Return {file name: hash} for a user-written search method's code, or {} for a built-in."""
-    return import_method_file(options.method_file)[1] if options.method_file else {}
+    return import_method_file(options.method_file, options.seed)[1] if options.method_file else {}
 
 
 def _check_method(options: ResolvedSearch, stages: SearchStages) -> None:
