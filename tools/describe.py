@@ -18,6 +18,7 @@ import torch
 from tabulate import tabulate
 
 from hvdarts.config.options import CellOptions, NetworkOptions
+from hvdarts.config.recipes import read_recipe
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.detection import DataPaths
 from hvdarts.models.build import build_network
@@ -31,6 +32,7 @@ from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency, measure_
 from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.methods.proxies import PROXIES, PROXY_BATCH_SIZE, sample_proxy_batch
+from hvdarts.nas.options import SearchOptions
 from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runfolder.rotation import LATEST, best_or_latest
 from hvdarts.runtime.exits import parse_flags, run_command
@@ -136,8 +138,12 @@ def _proxy_lines(spec: NetworkSpec, data: str | None) -> Iterator[str]:
     images, source = torch.randn(PROXY_BATCH_SIZE, 3, size, size), "noise (--data gives images)"
     if data:
         paths = DataPaths(data, training_only=True)
+        recipe = read_recipe("naswot", SearchOptions)
         settings = Preprocessing(
-            image_size=size, resize=Preprocessing.default_resize(size, spec.network == "cifar")
+            image_size=size,
+            resize=Preprocessing.default_resize(size, spec.network == "cifar"),
+            mean=recipe["mean"],
+            std=recipe["std"],
         )
         images, _ = sample_proxy_batch(
             open_dataset(paths, paths.index(), task_splitter=lambda dataset: dataset).train,
