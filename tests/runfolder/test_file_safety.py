@@ -91,6 +91,31 @@ def test_job_script_shell_output_and_checkpoint_copies_survive_a_run(photos):
     assert checkpoint("job", "checkpoint.100.pth.tar")["epoch"] == 2
 
 
+def test_rotation_deletes_its_own_surplus_but_no_file_of_the_users(photos):
+    flags = [*QUICK, "--data", photos, "--save", "run", "--checkpoint-format", "{exp}/{epoch}.pt"]
+    for steps in (1, 2, 3):
+        train_in_process(*flags, "--max-steps", steps, "--keep-checkpoints", 3)
+    assert Path("run/checkpoint.2.pth.tar").exists()
+    shutil.copy("run/checkpoint.pth.tar", "run/checkpoint.3.pth.tar")
+    Path("run/2.pt").write_bytes(b"PK and then something of mine")
+    train_in_process(*flags, "--keep-checkpoints", 2)
+    assert not Path("run/checkpoint.2.pth.tar").exists()
+    assert checkpoint("run", "checkpoint.3.pth.tar")["progress"]["step"] == 3
+    assert b"PK and then something of mine" in folder_contents("run").values()
+
+
+def test_run_that_dies_while_it_opens_its_folder_can_start_again(photos, monkeypatch, capsys):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    flags = [*QUICK, "--data", photos, "--save", "run", "--max-steps", 1]
+    with monkeypatch.context() as patch:
+        patch.setattr("hvdarts.runfolder.folder.truncate_step_rows", fail)
+        assert "No space" in error_message_of(capsys, train.main, *flags)
+    assert Path("run/config.toml").exists()
+    train_in_process(*flags)
+
+
 def test_output_flag_never_replaces_an_input_or_a_run_file(trained, photos, capsys):
     shutil.copytree(trained.parent, "run")
     flags = ["--checkpoint", "run/checkpoint.pth.tar", "--no-cuda", "--overwrite"]
