@@ -62,7 +62,7 @@ def write_onnx(network: Network, description: str, path: Path) -> Runner:
     model.metadata_props[METADATA_KEY] = description
     for value in (*model.graph.inputs, *model.graph.outputs):
         value.shape = type(value.shape)(["batch", *value.shape[1:]])
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with paths of this machine.
     exported.save(path, external_data=False)
     session = onnx_session(path.read_bytes())
