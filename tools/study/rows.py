@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,7 @@ _TARGETS = COMMANDS | {"repeats": RowOptions}
 _SettingsByTarget = dict[str, Overrides]
 
 
+@cache
 def _option_of(target: str, key: str) -> str | None:
     """Return the name of the option that the TOML key `key` sets, or None if it sets no option.
 
