@@ -14,7 +14,7 @@ from hvdarts.tools.study.rows import COMMANDS, StudyRow
 from hvdarts.utils.files import reporting_write_errors
 
 # The settings that repeat what older releases did by default.
-_OLD_DEFAULTS: dict[str, Any] = {}
+_OLD_DEFAULTS = {"group_by": "none"}
 # Options whose defaults have changed. A begun row takes their values from one of its runs.
 _CHANGED_DEFAULTS = ("image_size", "learning_rate_min", "recipe_version")
 
@@ -30,8 +30,7 @@ def upgrade_record(stored: dict[str, Any]) -> dict[str, Any]:
             # This hash of the search given as init_from was computed from other parts then, and
             # cannot be converted. The path of that search is still compared.
             inputs.pop("weights", None)
-        settings = _OLD_DEFAULTS | stored[command]["settings"]
-        upgraded[command] = {"settings": settings, "inputs": inputs}
+        upgraded[command] = stored[command] | {"inputs": inputs}
     return upgraded
 
 
