@@ -23,6 +23,8 @@ def input_hashes(
     search space, and is empty for a training.
     """
     hashes = provenance.facts() | {"space": f"#{hash_strings([str(edges)])[:8]}"}
+    if provenance.data.whole_content:
+        hashes["image_bytes"] = f"#{provenance.data.whole_content[:12]}"
     # The provenance has this file's hash only if the cell uses it, which a study cannot foresee.
     file = read_operations(operations)
     if file:

@@ -57,6 +57,11 @@ class StudyRun:
     def with_settings(self, **settings: object) -> "StudyRun":
         return replace(self, settings=self.settings | settings)
 
+    def with_stored_cell(self) -> "StudyRun":
+        """Return a copy of a begun training that takes its cell from its own checkpoint."""
+        settings = {name: value for name, value in self.settings.items() if name != "arch"}
+        return replace(self, settings=settings | {"resume": self.folder})
+
     def status(self) -> dict[str, Any]:
         """Return the content of the run's status.json, or an empty dict if it cannot be read."""
         try:

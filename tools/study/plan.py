@@ -1,11 +1,10 @@
 """Checks a study's whole TOML file before anything runs, and lists its searches and trainings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from hvdarts.config.request import Overrides
-from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyJob, StudyRun, has_begun, plan_jobs
 from hvdarts.tools.study.migration import settings_of_begun_runs, with_old_defaults
@@ -20,6 +19,7 @@ from hvdarts.tools.study.record import (
     read_record,
 )
 from hvdarts.tools.study.rows import StudyRow, read_rows
+from hvdarts.tools.study.scores import ScoreChecker
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class StudyPlan:
     rows: dict[str, CheckedRow]  # By name, in the file's order.
     records: dict[str, RowRecord]  # By the row's name: what its settings.json must say.
     numbered: list[JobKey]  # In the order of their numbers, with jobs that the file no longer has.
+    scores: ScoreChecker = field(default_factory=ScoreChecker)
 
     def title(self, job: StudyJob) -> str:
         return f"Job {job.number} of {len(self.numbered)}"
@@ -53,16 +54,24 @@ class StudyPlan:
             self.checked_run(job, run).provenance.splits.test_origin
         )
 
-    def is_done(self, job: StudyJob, run: StudyRun) -> bool:
-        """Return whether `run` has finished all its epochs.
-
-        A training whose data has a test split is done only once it has a test score too.
-        """
+    def has_all_epochs(self, job: StudyJob, run: StudyRun) -> bool:
+        """Return whether `run` has finished all its epochs."""
         status = run.status()
         is_sampled = run.command == "search" and not status.get("step")  # It trains nothing.
         is_complete = is_sampled or status.get("epoch", 0) >= self.checked_run(job, run).epochs
-        unscored = self.is_tested(job, run) and read_final_score(run.folder) is None
-        return status.get("state") == "finished" and is_complete and not unscored
+        return status.get("state") == "finished" and is_complete
+
+    def is_done(self, job: StudyJob, run: StudyRun) -> bool:
+        """Return whether `run` has finished all its epochs.
+
+        A training whose data has a test split is done only once it has been scored on that split,
+        with today's images and labels.
+        """
+        if not self.has_all_epochs(job, run):
+            return False
+        training = self.rows[job.row.name].training
+        assert training
+        return not self.is_tested(job, run) or self.scores.has_current_score(run.folder, training)
 
     def state(self, job: StudyJob, run: StudyRun) -> RunState:
         """Return whether `run` is done, has failed or is unfinished, as its folder records.
@@ -83,11 +92,16 @@ class StudyPlan:
     def remaining_runs(self, job: StudyJob) -> list[StudyRun]:
         """Return the unfinished runs of `job`, which consists of a search and its trainings.
 
-        If all the trainings are done, return []: the search is not repeated even if its folder was
-        deleted.
+        If all the trainings have finished their epochs, the search is not repeated even if its
+        folder was deleted.
         """
-        runs = [run for run in job.runs if not self.is_done(job, run)]
-        return [] if runs == [job.search] else runs
+        trainings = [run for run in job.trainings if not self.is_done(job, run)]
+        if job.search is None or self.is_done(job, job.search):
+            return trainings
+        epochs = self.checked_run(job, job.trainings[0]).epochs
+        if all(run.status().get("epoch", 0) >= epochs for run in trainings):
+            return [run.with_stored_cell() for run in trainings]
+        return [job.search, *trainings]
 
 
 def _rows_with_old_defaults(rows: list[StudyRow], folder: Path) -> set[str]:

@@ -42,7 +42,7 @@ from hvdarts.utils.options import OptionParser, options_with
 
 PLACEHOLDER_CELL = "DARTS_V2"  # Replaces a row's cell if the options of its search are invalid.
 _ENOUGH_RANKS = 1024  # Assumed if the number is unknown: every exchange method accepts it.
-_DATA_INPUTS = ("data", "pixels", "shrunk")
+_DATA_INPUTS = ("data", "pixels", "image_bytes", "shrunk")
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class CheckedRow:
     row: StudyRow  # With the settings that its runs really get.
     runs: dict[str, CheckedRun]  # By command. A run whose settings are invalid is left out.
     placeholder_cell: str  # A random cell of the row's search space, to set up trainings with.
+    training: Experiment | None  # A new training of the row, unless its settings are invalid.
     # The training options that do nothing to the row's network.
     idle_settings: frozenset[str] = frozenset()
 
@@ -219,7 +220,7 @@ class Preflight:
                 inputs = _only(inputs, *_DATA_INPUTS, "operations_file", "weights")
             runs["train"] = CheckedRun(training.options.epochs, training.provenance, inputs)
         if search is None:
-            return CheckedRow(replace(row, settings=settings), runs, placeholder, idle)
+            return CheckedRow(replace(row, settings=settings), runs, placeholder, training, idle)
         with self.errors.collecting(f"rows.{row.name}.search"):
             if training and search.has_budget:
                 settings["search"] = _with_final_network(settings["search"], training, old_record)
@@ -230,7 +231,7 @@ class Preflight:
                 runs["train"] = replace(
                     runs["train"], inputs_after_search=_only(facts, *_DATA_INPUTS)
                 )
-        return CheckedRow(replace(row, settings=settings), runs, placeholder)
+        return CheckedRow(replace(row, settings=settings), runs, placeholder, training)
 
 
 def _idle_settings(row: StudyRow, old_record: RowRecord | None) -> frozenset[str]:

@@ -93,8 +93,7 @@ def run_study(file: Path, options: StudyOptions) -> int | None:
     with StopRequests(None, find_deadline(None, time.monotonic())) as stop:
         worker = JobRunner(plan, launcher, stop, log, options.overwrite)
         try:
-            for job in jobs:
-                worker.run_job(job)
+            worker.run_jobs(jobs)
         except StudyStopped as reason:
             log.info(f"Stopped by {reason}, and saved. The same command resumes.")
             return STOPPED

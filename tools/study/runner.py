@@ -68,7 +68,11 @@ def _describe_failure(outcome: LaunchOutcome) -> str:
         return f"it was stopped by {report.reason}."
     if outcome.exit_code == STOPPED:
         return "it was stopped, and did not report why."
-    return "it has no test score." if report.state == "finished" else "it ended with no result."
+    return (
+        "it has no score on today's test split."
+        if report.state == "finished"
+        else "it ended with no result."
+    )
 
 
 @dataclass
@@ -83,7 +87,17 @@ class JobRunner:
     failures: list[str] = field(default_factory=list)
     _warned: set[str] = field(default_factory=set)
 
-    def run_job(self, job: StudyJob) -> None:
+    def run_jobs(self, jobs: list[StudyJob]) -> None:
+        """Run each of `jobs` that is not done."""
+        done = []
+        for job in jobs:
+            self._run_job(job)
+            if not self.plan.remaining_runs(job):
+                done.append(job)
+        for job in done:  # The test split may have changed while the later jobs ran.
+            self._run_job(job)
+
+    def _run_job(self, job: StudyJob) -> None:
         """Start or resume the unfinished runs of `job`: a search, then trainings of its cell.
 
         Do nothing if another process is running the job. Each failed run adds a message to
@@ -151,6 +165,7 @@ class JobRunner:
         """
         self._wait_for(run, title)
         epochs, started = self.plan.checked_run(job, run).epochs, time.monotonic()
+        outcome_text = "scored again" if self.plan.has_all_epochs(job, run) else "done"
 
         def show_progress() -> None:
             done = min(run.status().get("epoch", 0), epochs)
@@ -165,6 +180,7 @@ class JobRunner:
                 command, inputs, output, report_folder, self.stop, show_progress
             )
         self.log.close_bar()
+        self.plan.scores.forget()
         report = outcome.report
         for warning in report.warnings:
             if warning not in self._warned:
@@ -174,7 +190,7 @@ class JobRunner:
             if report.state is None:
                 self.log.warn(f"{run} left no report, so its warnings are only in {path}.")
             took = format_duration(time.monotonic() - started)
-            self.log.info(f"{title}: done in {took}{_describe_score(run)}.")
+            self.log.info(f"{title}: {outcome_text} in {took}{_describe_score(run)}.")
             return True
         stop_reason = report.reason if outcome.exit_code == STOPPED else None
         # A run's STOP file stops that run alone. Any other reason, such as a time limit, would
