@@ -9,8 +9,6 @@ import shutil
 import signal
 import sys
 import time
-from contextlib import redirect_stderr, redirect_stdout
-from io import StringIO
 from pathlib import Path
 from unittest import mock
 
@@ -71,25 +69,6 @@ search = { recipe = "random" }
 """
 GIVEN = '[rows.Given]\ntrain = { arch = "DARTS_V2" }\nseeds = 1\n'
 FLAGS = ["study.toml", "--save", "study"]
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    """Run the study's jobs in this process, and return a list of the started runs' folders."""
-    folders = []
-
-    def run_in_this_process(words, variables, *_):
-        folders.append(words[-1].removeprefix("--save=study/"))
-        with (
-            mock.patch.dict(os.environ, variables),
-            redirect_stdout(StringIO()),
-            redirect_stderr(StringIO()),
-        ):
-            return cli.main([Path(words[1]).stem, *words[2:]])
-
-    monkeypatch.setattr(launching, "_run_process", run_in_this_process)
-    monkeypatch.setattr("hvdarts.training.dry_run.TIMING_SECONDS", 0.1)
-    return folders
 
 
 def table(folder="study"):
