@@ -116,7 +116,10 @@ def assert_in_every_form(capsys, folders, *phrases):
         assert all(phrase in text.replace("\\", "") for phrase in phrases), text
 
 
-def test_failed_diverged_and_unfinished_runs_are_named_and_left_out_of_the_mean(capsys):
+def test_failed_diverged_and_unfinished_runs_are_named_and_left_out_of_the_mean(
+    capsys, monkeypatch
+):
+    monkeypatch.setattr(report, "read_run", cache(report.read_run))  # Reading takes most time.
     folders = [variant("a", 60.0), variant("b", 70.0, seed=1)]
     folders += [variant(name, 99.0, seed=seed) for seed, name in enumerate("cdefg", 2)]
     with edited("c") as content:
