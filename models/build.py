@@ -8,6 +8,7 @@ from hvdarts.models.baselines import Baseline
 from hvdarts.models.errors import ModelError
 from hvdarts.models.genotype.wiring import Cells, Wiring
 from hvdarts.models.networks import DartsNetwork, Network
+from hvdarts.models.ops.operation_state import check_resumable
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.ops.user_operation import describe_error
 from hvdarts.models.spec import NetworkSpec
@@ -39,7 +40,8 @@ def check_user_operations(spec: NetworkSpec) -> None:
     if spec.operations is None:
         return
     file, size = Path(str(spec.operations.path)), spec.image_size
-    logits, _ = build_network(spec).train()(torch.randn(2, 3, size, size))
+    network = build_network(spec).train()
+    logits, _ = network(torch.randn(2, 3, size, size))
     try:
         logits.sum().backward()
     except Exception as error:
@@ -47,6 +49,7 @@ def check_user_operations(spec: NetworkSpec) -> None:
             f"--operations {file}: the gradient of {' or '.join(spec.operations.names)} fails "
             f"with {describe_error(error, file)}. Correct the operation."
         ) from None
+    check_resumable(spec.operations, network)
 
 
 def spec_with_every_operation() -> NetworkSpec:
