@@ -17,11 +17,20 @@ from hvdarts.nas.method import Method
 
 
 def layers_of(method: Method, supernet: nn.Module) -> dict[str, nn.Module]:
-    """Return the layers of the supernet, and those that are attributes of `method`, by path."""
+    """Return the layers of the supernet, and those in the attributes of `method`, by path.
+
+    A layer that should follow a candidate is missing from the supernet if the candidate is pruned.
+    """
     layers = dict(supernet.named_modules(prefix="supernet"))
+    known = set(layers.values())
     for name, value in vars(method).items():
-        if isinstance(value, nn.Module):
-            layers |= value.named_modules(set(layers.values()), prefix=f"self.{name}")
+        held = {f"self.{name}": value}
+        if isinstance(value, list | tuple | dict):
+            items = value.values() if isinstance(value, dict) else value
+            held = {f"self.{name}[{i}]": item for i, item in enumerate(items)}
+        for path, item in held.items():
+            if isinstance(item, nn.Module):
+                layers |= item.named_modules(known, prefix=path)
     return layers
 
 
