@@ -66,8 +66,7 @@ def describe_staleness(paths: DataPaths, *sources: ImageSource) -> str | None:
             return None
         assert detected.train and detected.val
         packed = Dataset("", detected.train(), detected.val(), pack=pack)
-        packed_test = detected.test() if detected.test else None
-    with suppress(UsageError, TypeError):
+    with suppress(UsageError, TypeError, OSError):
         source_paths = DataPaths(**pack.source_options, save_index=paths.save_index)
         index = source_paths.index()
         held = HeldOutImages(hash_names(packed.val)) if detected.val_origin == HELD_OUT else None
@@ -79,8 +78,8 @@ def describe_staleness(paths: DataPaths, *sources: ImageSource) -> str | None:
                 f"{current.train.grouped_by}, and some groups are in two of its splits"
             )
         changes = _describe_split_change(packed, current, index)
-        if packed_test and not changes:
-            changes = _describe_test_change(packed_test, pack, source_paths, index)
+        if detected.test and not changes:
+            changes = _describe_test_change(detected.test(), pack, source_paths, index)
         if changes:
             return f"its source, {source_paths}, has changed in its {changes} since it was packed"
     return None

@@ -419,5 +419,6 @@ def test_stale_pack_is_neither_scored_nor_resumed(capsys):
     file = train_one_epoch("r", "p")
     os.rename("d/val/ant/0.png", "d/val/bee/was-ant.png")
     assert "out of date" in error_message_of(capsys, infer.main, *infer_args(file, "--data", "p"))
-    assert "out of date" in error_message_of(capsys, train.main, "--resume", "r", "--epochs", 2)
+    resume = "--resume", "r", "--data", "p", "--epochs", 2
+    assert "out of date" in error_message_of(capsys, train.main, *resume)
     assert "used as it is" in score(file, "--data", "p", "--accept-changed-data")["notes"][-1]
