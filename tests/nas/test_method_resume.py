@@ -9,11 +9,15 @@ import pytest
 import torch
 
 from hvdarts import search
+from hvdarts.models import ModelError
 from hvdarts.nas import Progress, load_supernet
 from hvdarts.nas.learning.evaluator import HeldOutEvaluator
+from hvdarts.nas.learning.stages import SearchStages
+from hvdarts.nas.method_loading import forget_imported_methods, import_method_file
 from hvdarts.nas.methods import METHODS
 from hvdarts.nas.recipes import RECIPES
 from hvdarts.runtime.exits import SharedError
+from hvdarts.utils.errors import UsageError
 from tests.nas.rig import START, stages_of
 from tests.nas.test_search import SMALL, assert_same_search, search_here
 from tests.support import ROOT, checkpoint, error_message_of
@@ -208,6 +212,17 @@ def test_state_that_changes_late_is_refused_before_a_checkpoint_would_lose_it(ph
     message = error_message_of(capsys, search.main, *flags, "--save", "run", code=1)
     assert "--method mine.py: a hook or layer changes SEEN" in message
     assert not Path("run/checkpoint.pth.tar").exists()
+
+
+@pytest.mark.parametrize("edited", ["mine.py", "helper.py"])
+def test_a_later_stage_never_runs_other_code_than_the_search_recorded(edited):
+    Path("helper.py").write_text("")
+    stages = method_with("import helper")
+    stages = SearchStages(stages.options, stages.network, import_method_file("mine.py")[1])
+    Path(edited).write_text(Path(edited).read_text() + "# An edit.")
+    forget_imported_methods()
+    with pytest.raises((ModelError, UsageError), match=r"--method mine\.py.* differs from the"):
+        stages.build(0)
 
 
 RANK = "RANK = int(os.environ['HOROVOD_RANK'])"

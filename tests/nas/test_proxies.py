@@ -113,6 +113,15 @@ def test_proxy_search_keeps_the_best_of_its_random_cells(photos, capsys):
     )
 
 
+def test_cell_of_naswots_first_version_is_kept_by_the_same_command(photos):
+    flags = [*SMALL, "--data", photos, "--recipe", "naswot", "--samples", 1, "--save", "run"]
+    search_here(*flags, "--recipe-version", 1)
+    files = [Path("run", name) for name in ("genotype.json", "config.toml")]
+    stored = [file.read_text("utf-8") for file in files]
+    search_here(*flags)
+    assert [file.read_text("utf-8") for file in files] == stored and "0.485" in stored[1]
+
+
 def test_training_refuses_to_validate_on_images_that_naswot_scored(photos, capsys):
     search_here(*SMALL, "--data", photos, "--recipe", "naswot", "--samples", 2, "--save", "run")
     flags = [*SMALL, "--data", photos, "--arch", "run", "--val-from-train", 0.5]
