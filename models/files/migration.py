@@ -28,7 +28,7 @@ from hvdarts.models.provenance import (
 )
 from hvdarts.models.spec import NetworkSpec
 
-# The release before 0.4.0 recorded one of hvdarts's own modules, with this hash, among the files
+# Releases before 0.4.0 recorded one of hvdarts's own modules, with this hash, among the files
 # of a user's --method. Left in, it would look like a change of the user's code.
 _MISRECORDED_MODULE = "c58c5da90b71c4e6fb06dbe41311afc8d91b8ddadd12770c8f4bc41fadba30ba"
 # How images were resized before each of these settings was stored.
@@ -72,6 +72,10 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
     method_files = content["provenance"]["method"].items()
     method = {name: sha256 for name, sha256 in method_files if sha256 != _MISRECORDED_MODULE}
     content["provenance"] = content["provenance"] | {"method": method}
+    origin = content["provenance"]["cell_origin"]
+    if "search" in origin:  # The hashes of the search's inputs, as one text.
+        search = origin["search"].replace(f", #{_MISRECORDED_MODULE[:8]}", "")
+        content["provenance"] |= {"cell_origin": origin | {"search": search}}
     if stored["format_version"] < 3 and content["kind"] in ("timm", "torchvision"):
         content |= _baseline_corrections(content)
     return content
