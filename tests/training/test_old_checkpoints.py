@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -180,3 +181,14 @@ def test_msr_darts_run_resumes_in_a_new_folder_with_the_suggested_flags(network,
     ]
     assert infer.main(as_args(*scoring, "--output", "s.json")) == 0
     assert json.loads(Path("s.json").read_text())["images"] == 6
+
+
+def test_files_of_format_3_score_as_they_did_and_resume():
+    shutil.copytree(FIXTURES / "format-3", ".", dirs_exist_ok=True)
+    data = ["--data", FIXTURES / "format-2/pack", "--num-workers", 0, "--no-cuda"]
+    for number, file in enumerate(("run/checkpoint.pth.tar", "model.safetensors")):
+        assert infer.main(as_args("--checkpoint", file, *data, "--output", f"{number}.json")) == 0
+        loss = json.loads(Path(f"{number}.json").read_text())["loss"]
+        assert loss == pytest.approx(0.7053, abs=1e-4)  # As the run printed it.
+    train_in_process(*data, "--resume", "run/checkpoint.pth.tar", "--save", "next")
+    assert checkpoint("next")["epoch"] == 2
