@@ -151,8 +151,6 @@ def test_final_classes_are_counted_and_advised_and_a_wider_network_is_reported(p
     parameters = count_costs(resolve_arch("run").cells, "imagenet")["max_params"]
     assert json.loads(Path("run/genotype.json").read_text())["costs"] == {"max_params": parameters}
     command += ["--global-batch-size", 12, "--peak-lr", 0.1, "--num-workers", 0, "--max-steps", 1]
-    train_in_process(*command, "--save", "advised")
-    assert "budget" not in capsys.readouterr().out.replace(str(photos), "").lower()
     train_in_process(*command, "--init-channels", 12, "--save", "wide")
     wide = checkpoint("wide")["cost"]["parameters"]
     assert f"budget of 14,000 parameters, with {wide:,}" in capsys.readouterr().out

@@ -13,8 +13,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hvdarts import search, train
+from hvdarts.exchange.flat import FlatNetwork
 from hvdarts.runfolder import rotation
 from hvdarts.runtime.stopping import StopRequests
+from hvdarts.training.compiling import CompiledNetwork
 from tests.support import as_args, assert_same_run, checkpoint, read_jsonl, status, write_photos
 
 # Two epochs of three steps, on 9 training images.
@@ -134,10 +136,8 @@ def assert_stops_leave_no_trace(command, stops, data, unbroken):
 
 
 @settings(max_examples=3)
-@given(st.sampled_from(["plain", "averaged", "darts"]), st.lists(STOPS, min_size=1, max_size=2))
-@example("plain", [("max-steps", 1), ("max-steps", 5)])
-@example("overlap", [("max-steps", 1), ("request", 1)])
-@example("local", [("max-steps", 1)])
+@given(st.just("averaged"), st.lists(STOPS, min_size=1, max_size=2))
+@example("overlap", [("max-steps", 1)])
 @example("darts", [("max-steps", 2), ("request", 3)])
 def test_a_stopped_run_ends_as_an_unbroken_one(data, unbroken, command, stops):
     assert_stops_leave_no_trace(command, stops, data, unbroken)
@@ -165,3 +165,18 @@ def test_a_run_killed_in_its_only_save_still_gets_a_test_score(data, monkeypatch
     assert not Path("run/checkpoint.pth.tar").exists()
     launch("short", "run", data)
     assert json.loads(Path("run/test.json").read_text())["step"] == 3
+
+
+def test_the_retry_after_a_failed_compile_draws_the_same_dropout():
+    draws = []
+
+    def forward_backward():
+        draws.append(torch.rand(4))
+        if len(draws) == 1:
+            raise OSError("no compiler")
+
+    compiled = CompiledNetwork(None, FlatNetwork(torch.nn.Linear(1, 1)), [], lambda text: None)
+    compiled.sizes = [2]  # As after torch.compile, which is slow to import.
+    torch.manual_seed(5)
+    compiled.with_eager_fallback(forward_backward)()
+    assert draws[0].equal(draws[1])

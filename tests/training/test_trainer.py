@@ -121,5 +121,5 @@ def test_a_high_score_at_max_steps_does_not_become_the_best(photos, monkeypatch,
     assert_same_run("run", "unbroken")
     assert status("run")["best_top1"] == 50
     shutil.copy("run/checkpoint.pth.tar", "run/model_best.pth.tar")
-    with pytest.raises(AssertionError, match="should be from step 5"):
+    with pytest.raises(AssertionError, match="another step is the best"):
         assert_same_run("run", "unbroken")
