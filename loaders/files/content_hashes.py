@@ -9,11 +9,11 @@ and for pixels from an array, the two hashes are the same.
 import hashlib
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from hvdarts.loaders.files.archives import RangeStore
+from hvdarts.loaders.files.batched_io import map_chunks
 from hvdarts.loaders.files.pixels import PixelStore
 from hvdarts.loaders.files.source import FileStore, ImageSource
 
@@ -21,7 +21,6 @@ UNKNOWN_HASH = 0  # The hash of an image that was not read, is empty or is unrea
 PARTIAL, CONTENT = 0, 1  # The columns of the arrays that this module returns.
 PIECE_BYTES = 4096  # The bytes hashed at each of the start, middle and end of a large file.
 BLOCK_BYTES = 1 << 20
-THREADS, IMAGES_PER_CHUNK = 16, 64  # Network file systems answer many requests at once.
 _UNKNOWN = bytes(8)
 
 
@@ -73,12 +72,13 @@ def _hash_image(source: ImageSource, i: int, whole: bool) -> bytes:
 
 
 def _hash_stored_bytes(source: ImageSource, indices: np.ndarray, whole: bool) -> np.ndarray:
-    def read(start: int) -> bytes:
-        chunk = indices[start : start + IMAGES_PER_CHUNK].tolist()
-        return b"".join(_hash_image(source, i, whole) for i in chunk)
+    def read(chunk: slice) -> bytes:
+        return b"".join(_hash_image(source, i, whole) for i in indices[chunk].tolist())
 
-    with ThreadPoolExecutor(THREADS if isinstance(source.store, FileStore) else 1) as pool:
-        hashes = b"".join(pool.map(read, range(0, len(indices), IMAGES_PER_CHUNK)))
+    if isinstance(source.store, FileStore):
+        hashes = b"".join(map_chunks(read, len(indices)))
+    else:
+        hashes = read(slice(None))
     return np.frombuffer(hashes, "<i8").reshape(-1, 2)
 
 

@@ -1,16 +1,15 @@
 """Caches images' hashes by their files' stat signatures, so that each file is read only once."""
 
 import os
-import time
-from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 
 from hvdarts.loaders.files.archives import RangeStore
+from hvdarts.loaders.files.batched_io import map_chunks
 from hvdarts.loaders.files.content_hashes import (
     CONTENT,
     PARTIAL,
-    THREADS,
     UNKNOWN_HASH,
     read_hashes,
 )
@@ -19,26 +18,16 @@ from hvdarts.loaders.files.source import FileStore, ImageSource
 from hvdarts.loaders.files.stat_signatures import NO_SIGNATURE, file_signatures
 
 _CACHE_KEY = "image hashes"
-_FILES_PER_CHUNK = 1024
-_NETWORK_STAT_SECONDS = 50e-6  # A local stat call takes a tenth of this.
 
 
 def _signatures_of_files(root: str, names: list[bytes]) -> list[int]:
     """Return the stat signature of each of the files `names` in the folder `root`."""
     prefix = os.path.join(os.fsencode(root), b"")
 
-    def of_chunk(start: int) -> list[int]:
-        chunk = names[start : start + _FILES_PER_CHUNK]
-        return file_signatures(name if name[:1] == b"/" else prefix + name for name in chunk)
+    def of_chunk(chunk: slice) -> list[int]:
+        return file_signatures(name if name[:1] == b"/" else prefix + name for name in names[chunk])
 
-    started = time.perf_counter()
-    signatures = of_chunk(0)
-    is_remote = time.perf_counter() - started > _NETWORK_STAT_SECONDS * _FILES_PER_CHUNK
-    # Threads hide a network's latency, but on a local disk they only compete for the interpreter.
-    with ThreadPoolExecutor(THREADS if is_remote else 1) as pool:
-        for chunk in pool.map(of_chunk, range(_FILES_PER_CHUNK, len(names), _FILES_PER_CHUNK)):
-            signatures += chunk
-    return signatures
+    return list(chain.from_iterable(map_chunks(of_chunk, len(names))))
 
 
 def _signatures(source: ImageSource, indices: np.ndarray) -> np.ndarray:
