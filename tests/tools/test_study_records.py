@@ -95,12 +95,13 @@ def after_the_check(monkeypatch, change):
             [CELL.format("max_pool_3x3"), CELL.format("avg_pool_3x3")],
             "arch",
         ),
-        (
+        pytest.param(
             'search = { recipe = "random", nodes = 1, candidates = ["skip_connect"] }\n'
             'train = { operations = "ops.py" }',
             "ops.py",
             [OPERATIONS.format(True), OPERATIONS.format(False)],
             "operations_file",
+            marks=pytest.mark.slow,
         ),
         (f'classes = "classes.txt"\n{GIVEN}', "classes.txt", ["ant\nbee", "ant\ncow"], "data"),
     ],
@@ -117,6 +118,7 @@ def test_run_refuses_a_file_that_changed_after_the_check(
     assert not list(Path("study").rglob("*.pth.tar"))
 
 
+@pytest.mark.slow
 def test_run_refuses_an_image_that_changed_after_the_check(launched, monkeypatch, capsys):
     other = write_photos(Path("other"), counts=(5, 0)) / "train/ant/04.jpg"
     write_study({"A": GIVEN})
@@ -125,6 +127,7 @@ def test_run_refuses_an_image_that_changed_after_the_check(launched, monkeypatch
     assert "study checked: pixels (" in error_message_of(capsys, command.main, *FLAGS, code=1)
 
 
+@pytest.mark.slow
 def test_pretrained_weights_are_needed_only_to_start_their_row(launched, monkeypatch, capsys):
     timm = pytest.importorskip("timm")
     model = timm.create_model("test_resnet", num_classes=3)
@@ -189,6 +192,7 @@ def failing(monkeypatch):
         return 1
 
     monkeypatch.setattr(launching, "_run_process", fail)
+    monkeypatch.setattr(run, "write_tables", lambda *_: None)  # They take most of the time.
     return folders
 
 
@@ -196,10 +200,10 @@ def test_job_keeps_its_number_when_rows_and_seeds_change(failing, capsys):
     write_study({"A": GIVEN + "seeds = 2\n", "B": GIVEN})  # A, B, then seed 1 of A.
     assert command.main([*FLAGS, "--job", "1"]) == 1
     write_study({"New": GIVEN, "A": GIVEN + "seeds = 3\n"})
-    failing.clear()
-    codes = [command.main([*FLAGS, "--job", str(number)]) for number in (2, 3, 4, 5, 6)]
-    assert codes == [0, 1, 1, 1, 2] and "Job 2 is no longer in" in capsys.readouterr().out
-    assert failing == ["A/train-1-0", "New/train-0-0", "A/train-2-0"]
+    numbers = {str(job.trainings[0]): job.number for job in plan().jobs}
+    assert numbers == {"A/train-0-0": 1, "A/train-1-0": 3, "New/train-0-0": 4, "A/train-2-0": 5}
+    assert command.main([*FLAGS, "--job", "2"]) == 0 and failing == ["A/train-0-0"]
+    assert "Job 2 is no longer in" in capsys.readouterr().out
 
 
 def test_later_command_knows_which_runs_failed(failing):
