@@ -18,7 +18,8 @@ from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.data_provenance import record_dataset
-from hvdarts.loaders.sets.datasets import open_dataset
+from hvdarts.loaders.sets.datasets import TaskSplitter, open_dataset
+from hvdarts.loaders.sets.related import without_copies
 from hvdarts.loaders.sets.stale_packs import require_current_pack
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import WarningText
@@ -82,6 +83,11 @@ def _data_traits(request: RunRequest) -> DataTraits:
     return DataTraits()
 
 
+def _split_without_copies(split: TaskSplitter, dataset: Dataset) -> Dataset:
+    """Drop copied files before splitting, so that they do not change which images are scored."""
+    return split(replace(dataset, train=without_copies(dataset.train)))
+
+
 class RandomSearch:
     """A search without training: draws one random cell, or the best of many by a zero-cost proxy.
 
@@ -98,6 +104,8 @@ class RandomSearch:
         self.metadata: MetricsRow = {}
         if self.proxy or options.has_budget:
             use = SearchSetup().custom_split(request)
+            if self.proxy and self.proxy.reads_images:
+                use = partial(_split_without_copies, use)
             self.dataset = dataset = open_shared_dataset(world, request.merged, use=use)
             paths, accepted = data_paths(options), options.accept_changed_data
             run_on_rank_0(world, lambda: require_current_pack(paths, accepted, dataset.train))

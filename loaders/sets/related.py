@@ -29,6 +29,15 @@ def _copied_images(source: ImageSource) -> np.ndarray:
     return np.flatnonzero(np.isin(content_hashes(source), repeated))
 
 
+def without_copies(source: ImageSource) -> ImageSource:
+    """Return `source` with only the first of each set of identical files, if it is hashed."""
+    copied = _copied_images(source)
+    if not len(copied):
+        return source
+    first = np.unique(content_hashes(source)[copied], return_index=True)[1]
+    return source.select(np.delete(np.arange(len(source)), np.delete(copied, first)))
+
+
 def _unit_keys(source: ImageSource) -> np.ndarray | None:
     """Return a number for each image that is equal within a unit, or None if no two are related.
 

@@ -1,6 +1,7 @@
 """Tests of the zero-cost proxies, against a plain network that shares no layer with ours."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +112,16 @@ def test_proxy_search_keeps_the_best_of_its_random_cells(photos, capsys):
     assert "another run or cell" in error_message_of(
         capsys, search.main, *flags, "--recipe", "params", "--save", "of6"
     )
+
+
+def test_a_copied_file_does_not_change_naswots_score(photos):
+    shutil.copytree(photos, "copied")
+    photo = min(Path("copied/train/bee").iterdir())
+    shutil.copy(photo, photo.with_stem(f"{photo.stem} copy"))
+    for data, run in ((photos, "clean"), ("copied", "run")):
+        search_here(*SMALL, "--data", data, "--recipe", "naswot", "--samples", 1, "--save", run)
+    clean, run = (json.loads(Path(run, "genotype.json").read_text()) for run in ("clean", "run"))
+    assert run["score"] == clean["score"] > 0
 
 
 def test_cell_of_naswots_first_version_is_kept_by_the_same_command(photos):
