@@ -26,7 +26,7 @@ from hvdarts.models.errors import WarningText
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_run_cell
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.ops.user_file import all_operations
-from hvdarts.models.provenance import Provenance
+from hvdarts.models.provenance import NO_GROUPS, Provenance
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas import results
 from hvdarts.nas.deriving import CellDeriver, check_max_skips
@@ -137,6 +137,17 @@ class RandomSearch:
                 "classes and images. Pass --data."
             )
 
+    def _identify_ungrouped_data(self) -> str | None:
+        """Return the "search" field that genotype.json would have with --group-by none."""
+        if not self.dataset:
+            return None
+        paths = replace(data_paths(self.options), group_by=NO_GROUPS, training_only=True)
+        split = SearchSetup().custom_split(self.request)
+        dataset = open_dataset(paths, paths.index(), task_splitter=split)
+        return " ".join(
+            record_dataset(Provenance(code=self.network.code), dataset).facts().values()
+        )
+
     def _read_stored_result(self, folder: RunFolder) -> tuple[Cells, MetricsRow] | None:
         """Return the cell and metadata in `folder`'s genotype.json, or None if there is no file.
 
@@ -156,6 +167,9 @@ class RandomSearch:
         if stored.get("settings") == results.settings_hash(earlier):
             self.options = earlier
         expected = results.identity_fields(self.options) | self.metadata
+        # A stored search keeps its split, and earlier releases knew no groups.
+        if stored.get("search") != expected.get("search") and self.options.group_by is None:
+            expected["search"] = self._identify_ungrouped_data()
         if any(stored.get(key) != value for key, value in expected.items()):
             raise conflict
         return cells, stored

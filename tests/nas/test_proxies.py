@@ -124,6 +124,16 @@ def test_a_copied_file_does_not_change_naswots_score(photos):
     assert run["score"] == clean["score"] > 0
 
 
+def test_cell_chosen_before_copies_were_grouped_is_kept_by_the_same_command(photos):
+    shutil.copytree(photos, "copied")
+    shutil.copy(min(Path("copied/train/bee").iterdir()), "copied/train/bee/copy.jpg")
+    flags = [*SMALL, "--data", "copied", "--recipe", "params", "--samples", 1, "--save", "run"]
+    search_here(*flags, "--group-by", "none")
+    stored = Path("run/genotype.json").read_text()
+    search_here(*flags)
+    assert Path("run/genotype.json").read_text() == stored
+
+
 def test_cell_of_naswots_first_version_is_kept_by_the_same_command(photos):
     flags = [*SMALL, "--data", photos, "--recipe", "naswot", "--samples", 1, "--save", "run"]
     search_here(*flags, "--recipe-version", 1)
