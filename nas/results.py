@@ -151,8 +151,7 @@ def _scope_hash(options: ResolvedSearch) -> str:
     Two searches with the same hash choose from the same cells, so they can be compared fairly.
     """
     space, limits = options.first_space, asdict(extract_options(BudgetOptions, options))
-    if limits.get("final_classes") is None:  # Stored searches were hashed without this option.
-        limits.pop("final_classes", None)
+    del limits["final_classes"]  # Stored searches were hashed without it.
     never_kept = {NONE} if space.skeleton == "darts" else set()
     edges = [[sorted(set(edge) - never_kept) for edge in kind] for kind in space.offered]
     limits = limits | {"budget_weight": None} if options.has_budget else {}
