@@ -46,6 +46,7 @@ def make_task(
     source = ImageSource(
         NameList.from_strings(["-"] * count), list(map(str, range(1000))), np.zeros(count), store
     )
+    source = replace(source, hashes=np.zeros((count, 2), np.int64))  # No hash is known.
     dataset = Dataset("", source, source)
     flags = {"arch": arch, "batch_size": batch, "learning_rate": 0.01, "num_workers": 0, **flags}
     flags |= {"network": "imagenet"}  # Otherwise the tiny dummy images would select the CIFAR one.

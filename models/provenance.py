@@ -43,7 +43,8 @@ class DataRecord:
 
     def has_other_bytes_than(self, other: "DataRecord") -> bool:
         """Return whether both records hashed whole images, and those hashes differ."""
-        return len({self.whole_content, other.whole_content} - {""}) == 2
+        both_known = self.whole_content and other.whole_content
+        return bool(both_known) and self.whole_content != other.whole_content
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import pytest
 from hvdarts import genotypes
 from hvdarts.models.errors import ModelError
 from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.provenance import Provenance
 from tests.support import TINY, checkpoint, train_in_process
 
 FACTS = {"recipe": "darts", "seed": 3, "epoch": 2, "epochs": 50}
@@ -34,8 +35,11 @@ def test_run_trains_the_cell_of_a_search_folder_and_records_its_origin(photos, c
     assert resolve_arch("r").name == "PDARTS"
 
 
-def test_finished_search_warns_only_if_its_operations_file_is_not_given():
-    assert "warning" not in str(resolve_arch(search(epoch=50)).notes)
+def test_finished_search_warns_only_if_its_images_or_its_operations_file_are_unknown():
+    assert "too old to record which images" in resolve_arch(search(epoch=50)).notes[-1]
+    assert "warning" not in str(
+        resolve_arch(search(epoch=50, provenance=Provenance().to_dict())).notes
+    )
     assert "Add --operations o.py" in resolve_arch(search(epoch=50, operations="o.py")).notes[-1]
 
 

@@ -24,7 +24,7 @@ def launch(command):
     """Start `command` as a study starts a run, and return how it ended."""
     with open("output.txt", "wb") as output:
         return launch_and_wait(
-            command, output, Path("report"), StopRequests(None, None), lambda: None
+            command, {}, output, Path("report"), StopRequests(None, None), lambda: None
         )
 
 
