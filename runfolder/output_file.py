@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from hvdarts.loaders.files.archives import file_sha256
 from hvdarts.runfolder.ownership import belongs_to_run_or_pack
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import reporting_write_errors, require_writable, sync_folder
@@ -77,7 +78,7 @@ class OutputFile:
                 body = content[: -len(self._last_line(""))]
                 return content == body + self._last_line(hashlib.sha256(body).hexdigest())
             # Another process records its digest before it replaces the file, so read in this order.
-            record = self._record(_sha256(self.path))
+            record = self._record(file_sha256(self.path))
             return record.encode() in self._digest_file.read_bytes()
         except OSError:
             return False
@@ -118,7 +119,7 @@ class OutputFile:
         The hidden file is only ever appended to, and before the output is replaced. Whichever
         version of the output survives a crash or a concurrent write, its digest is there.
         """
-        digest = _sha256(partial)
+        digest = file_sha256(partial)
         if self._comment:
             _append(partial, self._last_line(digest))
         else:
@@ -139,11 +140,6 @@ class OutputFile:
 
     def _last_line(self, digest: str) -> bytes:
         return self._comment.format(self._record(digest)).encode()
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _append(path: Path, content: bytes) -> None:

@@ -1,6 +1,5 @@
 """Tells which files are a run's or a pack's, so that neither they nor a user's are overwritten."""
 
-import json
 import os
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from hvdarts.runfolder.final_score import FINAL_SCORE_FILE
 from hvdarts.runfolder.log import has_epoch_lines
 from hvdarts.runfolder.records import TEXT_FILES
 from hvdarts.runfolder.rotation import LATEST
+from hvdarts.runfolder.status import read_status
 from hvdarts.runfolder.step_metrics import STEPS_FILE
 from hvdarts.utils.errors import UsageError, join_first
 
@@ -24,11 +24,7 @@ _PACK_FILES = ("pack.json", "*.index.safetensors", "*.tar")
 
 def _has_run_status(folder: Path) -> bool:
     """Return whether `folder` holds a run's status.json, which a run writes before other files."""
-    try:
-        status = json.loads((folder / "status.json").read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return False
-    return isinstance(status, dict) and status.keys() >= _STATUS_KEYS
+    return read_status(folder).keys() >= _STATUS_KEYS
 
 
 def require_no_user_files(folder: Path, has_checkpoint: bool) -> None:

@@ -19,6 +19,7 @@ import torch
 from hvdarts import search
 from hvdarts.models.latency import UnrepeatableTiming
 from hvdarts.tools import report
+from hvdarts.tools.comparison.results import ImageSet
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.training.final_score import current_test_identity
 from tests.support import (
@@ -186,6 +187,13 @@ def test_runs_that_were_validated_differently_do_not_share_a_row():
     assert "validated more often" in often["notes"] and "differ in eval-steps" in flagged["notes"]
     assert "may differ in their validation images" in unknown["notes"]
     assert report_text("html", "a", "c").count("<h3>Validated on") == 2
+
+
+def test_hash_of_whole_images_counts_only_if_both_sets_have_one():
+    old, new = ImageSet("a", 9), ImageSet("a", 9, "x")
+    assert old.matches(new) and new.matches(old) and new.matches(new)
+    others = ImageSet("a", 9, "y"), ImageSet("a", 8, "x"), ImageSet("b", 9, "x")
+    assert not any(map(new.matches, others))
 
 
 def test_cell_given_as_text_is_a_retraining_and_not_another_search():

@@ -9,9 +9,10 @@ import pytest
 
 from hvdarts import cli
 from hvdarts.models.errors import ModelError
+from hvdarts.tools.comparison.results import NoScore
 from hvdarts.tools.study import command, launching, run
 from hvdarts.tools.study.options import StudyOptions
-from hvdarts.tools.study.plan import RunState, make_plan
+from hvdarts.tools.study.plan import make_plan
 from tests.support import FIXTURES, checkpoint, error_message_of, write_photos
 
 TOP = """data = "data"
@@ -210,9 +211,9 @@ def test_later_command_knows_which_runs_failed(failing):
     write_study({"A": RANDOM, "B": GIVEN})
     assert command.main([*FLAGS, "--job", "1"]) == 1
     later = plan()
-    first, second = (later.state(job, job.trainings[0]) for job in later.jobs)
+    first, second = (later.why_not_done(job, job.trainings[0]) for job in later.jobs)
     assert first.kind == "failed" and first.reason.startswith("Its search failed: it ended with")
-    assert second == RunState("unfinished")
+    assert second == NoScore("unfinished", "not started")
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,10 @@ class ImageSet:
     whole_content: str = ""  # A stricter hash of validation images, which newer releases add.
 
     def matches(self, other: "ImageSet") -> bool:
-        has_other_bytes = len({self.whole_content, other.whole_content} - {""}) == 2
-        return (self.identity, self.images) == (
-            other.identity,
-            other.images,
-        ) and not has_other_bytes
+        if (self.identity, self.images) != (other.identity, other.images):
+            return False
+        both_known = self.whole_content and other.whole_content
+        return not both_known or self.whole_content == other.whole_content
 
     def __str__(self) -> str:
         digest = self.whole_content or self.identity

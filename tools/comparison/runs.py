@@ -1,6 +1,5 @@
 """Reads a run folder's options, result and cell, for the tables that compare runs."""
 
-import json
 import statistics
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -29,6 +28,7 @@ from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.runfolder.progress import RunProgress
 from hvdarts.runfolder.rotation import best_or_latest, find_latest_checkpoint
+from hvdarts.runfolder.status import read_status
 from hvdarts.tools.comparison.results import (
     NoScore,
     RunResult,
@@ -39,7 +39,8 @@ from hvdarts.tools.comparison.results import (
 )
 from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.option_rules import Compare, Trait
-from hvdarts.utils.options import extract_options, load_toml, options_with
+from hvdarts.utils.options import extract_options, options_with
+from hvdarts.utils.toml_files import load_toml
 
 
 @dataclass(frozen=True)
@@ -205,14 +206,6 @@ class RunSummary:
         return departures(options, self.micro_batch_sizes, DATASET_SIZES["ImageNet"])
 
 
-def _read_status(folder: Path) -> dict[str, Any]:
-    """Return the content of a run's status.json, or an empty dict if it cannot be read."""
-    try:
-        return dict(json.loads((folder / "status.json").read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError):
-        return {}
-
-
 def _read_search_result(folder: Path) -> tuple[Cells, tuple[str, ...]]:
     """Return the cell in a search's genotype.json, and the search's warnings about that cell."""
     try:
@@ -224,7 +217,7 @@ def _read_search_result(folder: Path) -> tuple[Cells, tuple[str, ...]]:
 
 def _read_without_checkpoint(folder: Path) -> RunSummary:
     """Read a search that trains nothing, or a run that has not reached its first checkpoint."""
-    config, status = folder / "config.toml", _read_status(folder)
+    config, status = folder / "config.toml", read_status(folder)
     has_cell = (folder / GENOTYPE_FILE).is_file()
     if not (config.is_file() and (has_cell or "state" in status)):
         raise UsageError(f"{folder} is not a run folder of hvdarts. Leave it out.")
@@ -257,7 +250,7 @@ def read_run(text: str) -> RunSummary:
     return RunSummary(
         str(folder),
         experiment.options,
-        run_result(experiment, progress, _read_status(folder), read_final_score(folder)),
+        run_result(experiment, progress, read_status(folder), read_final_score(folder)),
         Cells.from_dict(derived) if derived else experiment.network.cells,
         warnings,
         experiment,

@@ -3,7 +3,6 @@
 A job is one architecture search with one seed, followed by the trainings of the cell that it finds.
 """
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import Any
 from hvdarts.config.request import Overrides
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.runfolder.ownership import LOCK_FILE
+from hvdarts.runfolder.status import read_status
+from hvdarts.tools.comparison.results import NoScore, recorded_failure
 from hvdarts.tools.study.numbering import JobKey, rows_and_seeds
 from hvdarts.tools.study.rows import MAX_SEEDS, StudyRow
 from hvdarts.utils.files import is_locked, reporting_write_errors, write_atomically
@@ -63,19 +64,14 @@ class StudyRun:
         return replace(self, settings=settings | {"resume": self.folder})
 
     def status(self) -> dict[str, Any]:
-        """Return the content of the run's status.json, or an empty dict if it cannot be read."""
-        try:
-            return dict(json.loads((self.folder / "status.json").read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
+        return read_status(self.folder)
 
-    def failure(self) -> str | None:
-        """Return why the run's last launch failed, or None if it did not fail."""
+    def failure(self) -> NoScore | None:
+        """Return the failure of the run's last launch, or None if it did not fail."""
         # A run that is refused or killed at its start writes no status.json.
         with suppress(OSError):
-            return (self.folder / FAILURE_FILE).read_text("utf-8", "replace")
-        status = self.status()
-        return str(status.get("reason")) if status.get("state") == "failed" else None
+            return NoScore("failed", (self.folder / FAILURE_FILE).read_text("utf-8", "replace"))
+        return recorded_failure(self.status())
 
     def record_failure(self, reason: str) -> None:
         with suppress(OSError):  # A full disk may be the very reason.

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from hvdarts.config.request import Overrides
+from hvdarts.tools.comparison.results import NoScore
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyJob, StudyRun, has_begun, plan_jobs
 from hvdarts.tools.study.migration import settings_of_begun_runs, with_old_defaults
@@ -20,14 +20,6 @@ from hvdarts.tools.study.record import (
 )
 from hvdarts.tools.study.rows import StudyRow, read_rows
 from hvdarts.tools.study.scores import ScoreChecker
-
-
-@dataclass(frozen=True)
-class RunState:
-    """How far one search or training of a study has got."""
-
-    kind: Literal["done", "failed", "unfinished"]
-    reason: str = ""  # Why it failed, as one or more sentences.
 
 
 @dataclass(frozen=True)
@@ -73,21 +65,30 @@ class StudyPlan:
         assert training
         return not self.is_tested(job, run) or self.scores.has_current_score(run.folder, training)
 
-    def state(self, job: StudyJob, run: StudyRun) -> RunState:
-        """Return whether `run` is done, has failed or is unfinished, as its folder records.
+    def why_not_done(self, job: StudyJob, run: StudyRun) -> NoScore | None:
+        """Return how `run` has failed or is unfinished, as its folder records, or None if done.
 
         A training whose search has failed counts as failed too.
         """
         if self.is_done(job, run):
-            return RunState("done")
+            return None
         failure = run.failure()
         if failure:
-            return RunState("failed", failure)
+            return failure
         if job.search and run is not job.search and job.search in self.remaining_runs(job):
             search_failure = job.search.failure()
             if search_failure:
-                return RunState("failed", f"Its search failed: {search_failure}")
-        return RunState("unfinished")
+                return NoScore("failed", f"Its search failed: {search_failure.reason}")
+        return NoScore("unfinished", self._unfinished_reason(job, run))
+
+    def _unfinished_reason(self, job: StudyJob, run: StudyRun) -> str:
+        status, epochs = run.status(), self.checked_run(job, run).epochs
+        if not status:
+            return "not started"
+        done = status.get("epoch", 0)
+        if done >= epochs and self.is_tested(job, run):
+            return "not yet scored on the current test split"
+        return f"{done} of {epochs} epochs"
 
     def remaining_runs(self, job: StudyJob) -> list[StudyRun]:
         """Return the unfinished runs of `job`, which consists of a search and its trainings.

@@ -8,10 +8,8 @@ from hvdarts.tools.comparison.columns import LATENCY
 from hvdarts.tools.comparison.formats import to_csv, to_latex, to_text
 from hvdarts.tools.comparison.groups import ReportRow, group_seeds
 from hvdarts.tools.comparison.page import to_html
-from hvdarts.tools.comparison.results import NoScore
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import ReportTable, make_table
-from hvdarts.tools.study.jobs import StudyJob, StudyRun
 from hvdarts.tools.study.plan import StudyPlan
 
 PAGE, LATEX, CSV = RESULT_FILES = ("report.html", "table.tex", "table.csv")
@@ -48,16 +46,6 @@ def _paper_columns(full: ReportTable) -> str:
     return ",".join(name for name in wanted if name in names)
 
 
-def _unfinished_reason(plan: StudyPlan, job: StudyJob, run: StudyRun) -> str:
-    status, epochs = run.status(), plan.checked_run(job, run).epochs
-    if not status:
-        return "not started"
-    done = status.get("epoch", 0)
-    if done >= epochs and plan.is_tested(job, run):
-        return "not yet scored on the current test split"
-    return f"{done} of {epochs} epochs"
-
-
 def _table_rows(plan: StudyPlan, name: str) -> list[ReportRow]:
     """Return the table's rows for the study's row `name`, which account for all its trainings.
 
@@ -66,12 +54,11 @@ def _table_rows(plan: StudyPlan, name: str) -> list[ReportRow]:
     done, pending = [], {}
     for job in plan.jobs:
         for run in job.trainings if job.row.name == name else ():
-            state = plan.state(job, run)
-            if state.kind == "done":
-                done.append(read_run(str(run.folder)))
+            no_score = plan.why_not_done(job, run)
+            if no_score:
+                pending[str(run.folder)] = no_score
             else:
-                reason = state.reason or _unfinished_reason(plan, job, run)
-                pending[str(run.folder)] = NoScore(state.kind, reason)
+                done.append(read_run(str(run.folder)))
     first, *others = group_seeds(done) or [ReportRow(name, [])]
     return [replace(first, pending=pending), *others]
 
