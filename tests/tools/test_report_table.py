@@ -189,6 +189,20 @@ def test_runs_that_were_validated_differently_do_not_share_a_row():
     assert report_text("html", "a", "c").count("<h3>Validated on") == 2
 
 
+def test_runs_share_a_row_only_if_their_preprocessing_gives_the_same_pixels():
+    with edited(variant("old")) as content:
+        content["format_version"] = 2
+        del content["preprocessing"]["crop_mode"], content["preprocessing"]["crop_pct"]
+    modes = ("center", "squash", "border")
+    for seed, mode in enumerate(modes, 1):
+        with edited(variant(mode, seed=seed)) as content:
+            settings = content["preprocessing"]
+            settings |= {"crop_mode": mode, "crop_pct": settings["image_size"] / settings["resize"]}
+    rows = table("old", *modes)
+    assert [row["run"] for row in rows] == ["old, center", "squash", "border"]
+    assert "they resize or crop images differently" in rows[1]["notes"]
+
+
 def test_hash_of_whole_images_counts_only_if_both_sets_have_one():
     old, new = ImageSet("a", 9), ImageSet("a", 9, "x")
     assert old.matches(new) and new.matches(old) and new.matches(new)

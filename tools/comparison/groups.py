@@ -140,6 +140,8 @@ def reason_not_to_average(one: RunSummary, other: RunSummary) -> str | None:
         differing = [key for key in differing if key != "arch"]
     if differing:
         return f"they differ in {', '.join(flag_name(key)[2:] for key in differing)}"
+    if one.preprocessing and other.preprocessing and one.preprocessing != other.preprocessing:
+        return "they resize or crop images differently"
     if one.options.seed == other.options.seed and not may_differ_in_cell:
         return "a seed is repeated"
     return _scoring_difference(one.scores, other.scores) if one.scores and other.scores else None

@@ -21,6 +21,7 @@ from hvdarts.models.genotype.catalog import find_cell_name, paper_of
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_run_cell
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.latency import UnrepeatableTiming, measure_latency
+from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.provenance import Provenance
 from hvdarts.nas.methods import RANDOM_METHOD, TRAINING_FREE_METHODS
 from hvdarts.nas.options import ResolvedSearch, SearchOptions
@@ -84,6 +85,15 @@ class RunSummary:
     @property
     def provenance(self) -> Provenance:
         return self.experiment.provenance if self.experiment else Provenance()
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """The stored settings that decide the network's input, or None without a checkpoint."""
+        if self.experiment is None:
+            return None
+        settings = self.experiment.preprocessing
+        # Earlier releases did not store `crop_pct`, and only timm's own transform reads it.
+        return settings if settings.needs_timm else replace(settings, crop_pct=None)
 
     @property
     def is_search(self) -> bool:
