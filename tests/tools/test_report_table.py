@@ -203,6 +203,18 @@ def test_runs_share_a_row_only_if_their_preprocessing_gives_the_same_pixels():
     assert "they resize or crop images differently" in rows[1]["notes"]
 
 
+@pytest.mark.slow
+def test_train_fraction_ablation_is_ranked_by_its_test_scores_only(photos):
+    flags = ["--arch", "drawn0", "--train-fraction", 0.5, "--save", "half"]
+    train_in_process(*training_flags(photos), *flags)
+    whole, half = (read_run(folder).scores for folder in ("control0", "half"))
+    assert not whole.validation_set.matches(half.validation_set)
+    edit_test("control0", top1=40.0)
+    edit_test("half", top1=60.0)
+    rows = table("control0", "half", "--sort", "test_top1")
+    assert [row["run"] for row in rows] == ["half", "control0"]
+
+
 def test_hash_of_whole_images_counts_only_if_both_sets_have_one():
     old, new = ImageSet("a", 9), ImageSet("a", 9, "x")
     assert old.matches(new) and new.matches(old) and new.matches(new)
