@@ -35,6 +35,7 @@ class JobReport:
     state: str | None = None  # As in status.json, but never left over from an earlier launch.
     reason: str | None = None
     error: str | None = None
+    scoring_error: str | None = None  # Why a finished training's test split was not scored.
     warnings: list[str] = field(default_factory=list)
     estimate: RunEstimate | None = None
     caveats: list[str] = field(default_factory=list)  # What the estimate leaves out.
@@ -68,6 +69,10 @@ def record_error(text: str, rank: int = 0, is_rank_lost: bool = False) -> None:
     _append("error", text=text, rank=rank, is_rank_lost=is_rank_lost)
 
 
+def record_scoring_error(text: str) -> None:
+    _append("scoring_error", text=text)
+
+
 def record_estimate(seconds: float, disk_bytes: int) -> None:
     _append("estimate", **asdict(RunEstimate(seconds, disk_bytes)))
 
@@ -95,6 +100,8 @@ def read_job_report(folder: Path) -> JobReport:
                 report.warnings.append(entry["text"])
             case "error":
                 errors.append(entry)
+            case "scoring_error":
+                report.scoring_error = entry["text"]
             case "estimate":
                 report.estimate = RunEstimate(entry["seconds"], entry["disk_bytes"])
             case "caveat" if entry["text"] not in report.caveats:  # Every rank may report it.

@@ -18,6 +18,7 @@ from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import FINAL_SCORE_FILE, read_final_score
 from hvdarts.runfolder.folder import RunFolder
 from hvdarts.runfolder.rotation import BEST, LATEST, RecoveredCheckpoint
+from hvdarts.runtime import job_report
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.machine import Machine
 from hvdarts.runtime.rank_errors import run_on_rank_0
@@ -131,4 +132,5 @@ def score_test_split(
         run_on_rank_0(world, write)
     except SharedError as error:
         folder.log.warn(f"The test split was not scored; the same command tries again. {error}")
+        job_report.record_scoring_error(str(error))
     return True

@@ -9,6 +9,8 @@ import pytest
 
 from hvdarts import cli
 from hvdarts.models.errors import ModelError
+from hvdarts.models.files.migration import read_content
+from hvdarts.models.files.storage import serialize
 from hvdarts.tools.comparison.results import NoScore
 from hvdarts.tools.study import command, launching, run
 from hvdarts.tools.study.options import StudyOptions
@@ -174,6 +176,23 @@ def test_finished_runs_are_scored_again_when_the_test_labels_change(launched):
         json.loads(path.read_text()) for path in (folder / "test.json", Path("now.json"))
     )
     assert (stored["top1"], stored["loss"]) == (now["top1"], pytest.approx(now["loss"]))
+
+
+@pytest.mark.slow
+def test_row_says_why_its_test_split_was_not_scored(launched):
+    shutil.move(write_photos(Path("other"), counts=(9, 3)) / "val", "data/test")
+    write_study({"A": GIVEN})
+    assert command.main(FLAGS) == 0
+    for name in ("checkpoint.pth.tar", "model_best.pth.tar"):  # As after --pretrained.
+        path = Path("study/A/train-0-0", name)
+        content = read_content(path)
+        content["provenance"]["trained"]["public_sets"]["items"] = ["ImageNet"]
+        path.write_bytes(serialize(content))
+    Path("data/test/ant/00.jpg").rename("data/test/ant/n01440764_18.JPEG")
+    assert command.main(FLAGS) == 1
+    notes = table()[0]["notes"]
+    assert "failed: its test split was not scored." in notes
+    assert "ImageNet's training images (ant/n01440764_18.JPEG)" in notes
 
 
 def test_budget_counts_the_classes_of_the_training(launched):

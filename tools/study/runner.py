@@ -68,6 +68,8 @@ def _describe_failure(outcome: LaunchOutcome) -> str:
         return f"it was stopped by {report.reason}."
     if outcome.exit_code == STOPPED:
         return "it was stopped, and did not report why."
+    if report.scoring_error:
+        return f"its test split was not scored. {report.scoring_error}"
     return (
         "it has no score on today's test split."
         if report.state == "finished"
