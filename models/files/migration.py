@@ -27,6 +27,7 @@ from hvdarts.models.provenance import (
     hash_strings,
 )
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.timm_models import timm_preprocessing
 
 # Releases before 0.4.0 recorded one of hvdarts's own modules, with this hash, among the files
 # of a user's --method. Left in, it would look like a change of the user's code.
@@ -88,16 +89,52 @@ def _baseline_corrections(content: dict[str, Any]) -> dict[str, Any]:
     """
     spec = NetworkSpec.from_content(content)
     provenance = Provenance.from_dict(content["provenance"])
-    # Exports and later fine-tunes do not store --pretrained, so every fine-tuned model counts.
-    is_fine_tuned = provenance.started_from or content.get("options", {}).get("pretrained")
-    is_imagenet_export = provenance.guessed and spec.classes == 1000
-    if is_fine_tuned or is_imagenet_export:
+    if _descends_from_published_weights(content, spec, provenance):
         provenance = replace(provenance, trained=provenance.trained | LEARNT_IMAGENET)
     corrections = {"provenance": provenance.to_dict()}
     if "cost" in content:
         with suppress(ModelError):  # A report reads the file even where timm is not installed.
             corrections["cost"] = asdict(measure_cost(build_network(spec)))
     return corrections
+
+
+def _descends_from_published_weights(
+    content: dict[str, Any], spec: NetworkSpec, provenance: Provenance
+) -> bool:
+    """Return whether a baseline from before version 3 is taken to come from published weights.
+
+    Its file stores only a hash of the weights that it started from. They count as published unless
+    something that the run inherited shows that hvdarts trained them.
+    """
+    is_imagenet_export = provenance.guessed and spec.classes == 1000
+    if is_imagenet_export or content.get("options", {}).get("pretrained"):
+        return True
+    if not provenance.started_from:
+        return False
+    # A run from scratch resized bilinearly. timm's weights brought their own filter, and each
+    # fine-tuning passed its source's filter on.
+    if content["preprocessing"]["interpolation"] != "bilinear":
+        return True
+    with suppress(ModelError):  # Without timm, the network cannot be scored anyway.
+        if spec.kind == "timm" and timm_preprocessing(spec.name).interpolation != "bilinear":
+            return False
+    return not _has_inherited_images(provenance)
+
+
+def _has_inherited_images(provenance: Provenance) -> bool:
+    """Return whether a network has learnt images that its own run did not train on.
+
+    Only an earlier hvdarts run can have recorded those.
+    """
+    if any(event.startswith("data changed") for event in provenance.history):
+        return False  # They may be the run's own earlier images.
+    trained = provenance.trained
+    # One run records either all its images or a sample, and a legacy record only for a pack.
+    return (
+        len(trained.contents) > provenance.data.counts.get("train", 0)
+        or (len(trained.contents) > 0 and len(trained.sample) > 0)
+        or any(not record.packed for record in trained.unmarked)
+    )
 
 
 def upgrade_study_inputs(inputs: dict[str, str]) -> dict[str, str]:

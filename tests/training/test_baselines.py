@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -12,12 +13,12 @@ from hvdarts import infer, train
 from hvdarts.models.build import build_network
 from hvdarts.models.cost import count_mult_adds, measure_cost
 from hvdarts.models.files.migration import upgrade
-from hvdarts.models.files.storage import serialize
-from hvdarts.models.provenance import Provenance
+from hvdarts.models.files.storage import read_raw_content, serialize
+from hvdarts.models.provenance import DataRecord, LegacySplitRecord, Provenance, UsedImages
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.runfolder.checkpoint import Checkpoint
 from hvdarts.tools import export
-from tests.support import checkpoint, error_message_of, train_in_process, write_photos
+from tests.support import FIXTURES, checkpoint, error_message_of, train_in_process, write_photos
 
 timm = pytest.importorskip("timm")
 QUICK = ["--image-size", 32, "--global-batch-size", 12, "--num-workers", 0, "--no-cuda"]
@@ -147,3 +148,36 @@ def test_a_run_of_format_2_keeps_its_crop_and_gains_what_it_did_not_record(photo
     train_in_process(*flags, "--max-steps", 2, "--layers", 3, "--drop-path-prob", 0.3)
     train_in_process(*flags, "--max-steps", 3)
     assert checkpoint("run")["progress"]["step"] == 3
+
+
+OWN, MORE = UsedImages(np.arange(4)), UsedImages(np.arange(6))
+OF_FORMAT_1 = UsedImages(unmarked=(LegacySplitRecord("classes"),))
+
+
+@pytest.mark.parametrize(
+    ("name", "interpolation", "recorded", "is_marked"),
+    [
+        ("squeezenet1_1", "bilinear", {"trained": OWN}, True),  # From another program's file.
+        ("squeezenet1_1", "bilinear", {"trained": MORE}, False),
+        ("squeezenet1_1", "bilinear", {"trained": OWN | UsedImages(sample=np.arange(2))}, False),
+        ("squeezenet1_1", "bilinear", {"trained": OWN | OF_FORMAT_1}, False),
+        ("squeezenet1_1", "bilinear", {"trained": MORE, "history": ("data changed: ...",)}, True),
+        ("timm/resnet18.a1_in1k", "bicubic", {"trained": MORE}, True),  # Fine-tuned twice.
+        ("timm/resnet18.a1_in1k", "bicubic", {"started_from": ""}, False),
+        ("timm/resnet18.a1_in1k", "bilinear", {"trained": OWN}, False),  # Its weights are bicubic.
+        ("timm/resnet18.tv_in1k", "bilinear", {"trained": OWN}, True),
+        ("timm/resnet18.tv_in1k", "bilinear", {"trained": MORE}, False),
+    ],
+)
+def test_old_fine_tune_has_learnt_imagenet_unless_it_shows_an_hvdarts_source(
+    name, interpolation, recorded, is_marked
+):
+    kind = "timm" if name.startswith("timm/") else "torchvision"
+    provenance = Provenance(DataRecord(counts={"train": 4}), **{"started_from": "hash"} | recorded)
+    old = read_raw_content(FIXTURES / "format-2/model.safetensors")
+    old.pop("cost", None)
+    old |= {"kind": kind, "provenance": provenance.to_dict()}
+    old["network"] |= {"name": name, "cells": None}
+    old["preprocessing"]["interpolation"] = interpolation
+    trained = Provenance.from_dict(upgrade(old)["provenance"]).trained
+    assert trained.public_sets == (("ImageNet",) if is_marked else ())
