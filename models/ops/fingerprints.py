@@ -12,7 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils.hooks import RemovableHandle
 
 from hvdarts.models.ops.importing import is_user_module
 
@@ -26,6 +30,7 @@ _OUTPUT_PACKAGES = (
     "_csv.", "_io.", "csv.", "logging.", "matplotlib.", "mlflow.", "rich.", "tensorboardX.",
     "torch.utils.tensorboard.", "tqdm.", "wandb.",
 )  # fmt: skip
+_HOOK_DICTS = {name for name in vars(nn.Module()) if "_hooks" in name}
 
 
 def digest(value: Any) -> bytes:
@@ -63,10 +68,35 @@ def _function_parts(name: str, function: FunctionType) -> Parts:
     return [*parts, (name, function.__globals__)]
 
 
+def _recomputed_tensor(hook: object) -> str | None:
+    """Return the name of the tensor that one of torch's hooks sets before each forward pass."""
+    if isinstance(hook, BasePruningMethod):
+        return hook._tensor_name
+    return hook.name if isinstance(hook, SpectralNorm | WeightNorm) else None
+
+
+def layer_attributes(layer: nn.Module) -> dict[str, Any]:
+    """Return a layer's attributes, except those that torch computes from its state dict.
+
+    Hooks are listed without their keys, which count the hooks of the whole process.
+    """
+    recomputed = set(map(_recomputed_tensor, layer._forward_pre_hooks.values()))
+    if isinstance(layer, nn.RNNBase):
+        recomputed |= {"_flat_weights", "_flat_weight_refs"}
+    attributes = {}
+    for name, value in vars(layer).items():
+        if name not in _HOOK_DICTS and name not in recomputed:
+            attributes[name] = value
+        elif name in _HOOK_DICTS and value:
+            attributes[name] = [hook for hook in value.values() if not _recomputed_tensor(hook)]
+    return attributes
+
+
 def attribute_parts(name: str, instance: object) -> Parts:
     """Return the attributes of `instance`, which is called `name`."""
+    attributes = layer_attributes(instance) if isinstance(instance, nn.Module) else vars(instance)
     parts = []
-    for key, value in vars(instance).items():
+    for key, value in attributes.items():
         descriptor = inspect.getattr_static(type(instance), key, None)
         is_cache = isinstance(
             descriptor, functools.cached_property | torch.distributions.utils.lazy_property
@@ -78,8 +108,10 @@ def attribute_parts(name: str, instance: object) -> Parts:
 def _instance_parts(name: str, instance: Any) -> Parts:
     """Return an object's class, and the state that pickle would store for it."""
     cls = type(instance)
-    if f"{cls.__module__}.".startswith(_OUTPUT_PACKAGES):
+    if f"{cls.__module__}.".startswith(_OUTPUT_PACKAGES) or cls is RemovableHandle:
         return []
+    if isinstance(instance, nn.Module):
+        return [(name, cls), *attribute_parts(name, instance)]
     attributes = getattr(instance, "__dict__", None)
     parts = attribute_parts(name, instance) if isinstance(attributes, dict) else []
     with suppress(Exception):  # Pickle refuses some objects, such as locks.

@@ -10,6 +10,7 @@ from hvdarts.models.ops.fingerprints import (
     attribute_parts,
     fingerprints,
     first_difference,
+    layer_attributes,
 )
 from hvdarts.models.ops.user_operation import user_defined_modules
 from hvdarts.nas.learning.layer_settings import is_setting, transient_buffers
@@ -36,13 +37,16 @@ def layers_of(method: Method, supernet: nn.Module) -> dict[str, nn.Module]:
 
 def _unsaved_attributes(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
     """Return the attributes of `layers` that are not settings, by their full names."""
-    return {
-        f"{path}.{name}": value
-        for path, layer in layers.items()
-        for name, value in vars(layer).items()
-        # Most of a layer's attributes are torch's empty dicts of hooks.
-        if not ((isinstance(value, dict | set) and not value) or is_setting(value))
-    }
+    unsaved = {}
+    for path, layer in layers.items():
+        attributes = layer_attributes(layer)
+        transient = attributes.pop("_non_persistent_buffers_set")
+        attributes["_buffers"] = {k: v for k, v in layer._buffers.items() if k not in transient}
+        for name, value in attributes.items():
+            is_empty = isinstance(value, dict | set) and not value
+            if not (is_empty or is_setting(value)):
+                unsaved[f"{path}.{name}"] = value
+    return unsaved
 
 
 class LostStateFinder:

@@ -16,6 +16,7 @@ from hvdarts.models.cost import max_width_for_budget, measure_cost
 from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.ops.operation_state import check_resumable
+from hvdarts.models.ops.user_file import all_operations
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.tools import describe, export, report
 from tests.models import own_ops
@@ -175,6 +176,47 @@ def test_an_operation_with_unsaved_state_is_refused(init, forward, message):
     network(torch.randn(2, 3, 32, 32))
     with pytest.raises(ModelError, match=f"--operations .*: mine.* {message}"):
         check_resumable(spec.operations, network)
+
+
+WRAPPED = """from torch.nn.utils import parametrizations, prune, spectral_norm, weight_norm
+class Op(nn.Module):
+    def __init__(self, C, stride, affine):
+        super().__init__()
+        self.conv, self.calls = nn.Conv2d(C, C, 1, stride), []
+        self.kept = {}
+    def forward(self, x):
+        return self.conv(x)
+OPS = dict(mine=Op)"""
+
+
+def check_wrapped_convolution(code):
+    spec = network_spec(genotype("mine", "mine"), write_module(WRAPPED.format(code)))
+    operation = all_operations(spec.operations)["mine"].build(2, 1, True)
+    operation(torch.randn(2, 2, 4, 4))
+    check_resumable(spec.operations, operation)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "spectral_norm(self.conv)",
+        "weight_norm(self.conv)",
+        "parametrizations.weight_norm(self.conv)",
+        "prune.custom_from_mask(self.conv, 'bias', torch.rand(C) > 0.5)",
+        "weight_norm(nn.GRU(C, C), 'weight_hh_l0')",
+        "self.conv.register_forward_hook(lambda *args: args[-1] / 2, with_kwargs=True)",
+    ],
+)
+def test_an_operation_may_use_torchs_hooks_and_reparametrisations(code):
+    check_wrapped_convolution(code)
+
+
+def test_a_forward_hook_that_keeps_state_is_refused():
+    with pytest.raises(ModelError, match=r"changes self\.calls"):
+        check_wrapped_convolution(
+            "self.conv.register_forward_hook(lambda *_: self.calls.append(1))"
+        )
 
 
 def test_an_operation_may_initialise_with_numpy_and_fill_a_cache():

@@ -206,6 +206,38 @@ def test_method_with_random_and_changing_layers_resumes_exactly(photos):
     assert scales == pytest.approx([0.81] * 6)
 
 
+REVERSAL = """
+class Reversal(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("order", None, persistent=False)
+    def forward(self, x):
+        if self.order is None:
+            self.order = torch.arange(x.size(1)).flip(0)
+        return x[:, self.order]
+"""
+NORMALISING = """def adapt(self, edges):
+    conv = torch.nn.Conv2d(edges.channels, edges.channels, 1)
+    edges.follow("skip_connect", torch.nn.utils.spectral_norm(conv))
+    edges.follow("max_pool_3x3", Reversal())
+"""
+
+
+def test_a_method_may_add_spectral_norm_and_a_layer_that_fills_a_buffer():
+    stages_of(
+        method=write_method(NORMALISING, REVERSAL), candidates=CANDIDATES, **SIZES
+    ).preflight()
+
+
+@pytest.mark.slow
+def test_method_with_spectral_norm_resumes_exactly(photos):
+    flags = [*FLAGS, "--data", photos, "--method", write_method(NORMALISING, REVERSAL), "--save"]
+    search_here(*flags, "unbroken")
+    search_here(*flags, "run", "--max-steps", 4)
+    search_here(*flags, "run")
+    assert_same_search("run", "unbroken")
+
+
 def test_state_that_changes_late_is_refused_before_a_checkpoint_would_lose_it(photos, capsys):
     body = "def before_step(self, judge, draws, progress):\n    SEEN[progress.step == 3] = 1"
     flags = [*FLAGS, "--data", photos, "--method", write_method(body, "SEEN = {False: 1}")]
