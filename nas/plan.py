@@ -57,11 +57,8 @@ def plan_lines(experiment: Experiment, stages: SearchStages, budget: Budget | No
             f"{flag_name(name)} {limit:,.10g}" for name, limit in budget.limits.items()
         )
         lines.append(f"Budget: {limits}, for the final network ({budget.network_summary})")
-    if not stages.hooks.allows_cuda_graphs:
-        reason = "changes the supernet's layers"
-        if method_class.sparse:
-            reason = "runs different candidates in each step"
-        lines.append(f"CUDA graphs are off, since this method {reason}.")
+    if stages.hooks.cuda_graph_obstacle:
+        lines.append(f"CUDA graphs are off, since this method {stages.hooks.cuda_graph_obstacle}.")
     overridden = (
         getattr(method_class, name) != getattr(Method, name)
         for name in ("before_epoch", "after_epoch")

@@ -132,6 +132,10 @@ class CudaGraphs:
 
         return [partial(run, index) for index in range(len(functions))]
 
+    def discard(self) -> None:
+        """Drop the captured graphs, so that the next call of `wrap` captures them again."""
+        self._graphs = {}
+
     def _capture_all(
         self, functions: Sequence[GraphFunction], examples: Sequence[ExampleMaker]
     ) -> str | None:

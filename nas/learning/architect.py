@@ -69,7 +69,7 @@ class Architect:
         self._active: list[list[list[bool]]] | None = None
         flats = [optimizer.flat, FlatNetwork(nn.ParameterList([self._mixing]))]
         self._mixing_gradient = flats[1].gradient
-        use_graphs = options.cuda_graphs and architecture.hooks.allows_cuda_graphs
+        use_graphs = options.cuda_graphs and not architecture.hooks.cuda_graph_obstacle
         self.graphs = CudaGraphs(optimizer.world, flats, use_graphs, warn)
         self._pass_functions: dict[GradientTarget, GraphFunction] = {
             target: partial(self._run_micro_batch, target) for target in GRADIENT_TARGETS
@@ -103,6 +103,8 @@ class Architect:
         spec = self.supernet.spec
         example = partial(dummy_batch, spec.image_size, spec.classes, self.optimizer)
         examples = [partial(example, size) for size in sorted(sizes, reverse=True)]
+        if self.architecture.hooks.can_change_layers_between_epochs:
+            self.graphs.discard()
         replays = self.graphs.wrap(
             [partial(self._run_micro_batch, target) for target in targets], examples
         )

@@ -52,13 +52,28 @@ class HookRunner:
         where = f"--method {self.name}: {hook}{line_suffix(self.method_class, hook)}"
         return SharedError(f"{where} {problem}. Correct the method.")
 
-    @property
-    def allows_cuda_graphs(self) -> bool:
-        """Whether replaying a CUDA graph gives the same result as running the supernet.
+    def is_user_hook(self, hook: str) -> bool:
+        """Return whether the user wrote the method's function named `hook`."""
+        owner = next(cls for cls in self.method_class.__mro__ if hook in vars(cls))
+        return hook in vars(self.method) or not owner.__module__.startswith("hvdarts.nas.")
 
-        A layer that a user's `adapt` adds may run any Python code, which a replay would skip.
+    @property
+    def cuda_graph_obstacle(self) -> str | None:
+        """Why replaying a CUDA graph could differ from running the supernet, or None.
+
+        A replay runs no Python code, so it keeps each layer's settings as they were at the capture.
         """
-        return not (self.method_class.sparse or line_suffix(self.method_class, "adapt"))
+        if self.method_class.sparse:
+            return "runs different candidates in each step"
+        if self.is_user_hook("adapt"):
+            return "changes the supernet's layers"
+        if self.is_user_hook("before_step"):
+            return "can change the supernet's layers in before_step"
+        return None
+
+    @property
+    def can_change_layers_between_epochs(self) -> bool:
+        return self.is_user_hook("before_epoch") or self.is_user_hook("after_epoch")
 
     @contextmanager
     def _seeded(self, hook: str, seed: int | None) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,8 @@ class LayerSettings:
                 if is_setting(value) and name != "training":
                     is_numpy = isinstance(value, np.generic)
                     values[f"{path}:{name}"] = value.item() if is_numpy else value
+            for name in sorted(layer._non_persistent_buffers_set):
+                values[f"{path}:{name}"] = None  # A buffer that is filled later starts as None.
             for name, buffer in transient_buffers(layer).items():
                 values[f"{path}:{name}"] = buffer.detach().to("cpu", copy=True)
             for name, parameter in layer.named_parameters(recurse=False):
@@ -78,7 +81,20 @@ class LayerSettings:
             elif isinstance(current, Tensor) and current.shape == value.shape:
                 current.detach().copy_(value)  # In place, since a CUDA graph may read it.
             else:
-                layer.register_buffer(name, value.clone(), persistent=False)
+                device = current.device if isinstance(current, Tensor) else self._device_of(path)
+                layer.register_buffer(name, value.to(device, copy=True), persistent=False)
+
+    def _device_of(self, path: str) -> torch.device:
+        """Return the device of a layer's tensors, or else that of the layers around it."""
+        while path:
+            layer = self.layers.get(path)
+            tensor = (
+                None if layer is None else next(chain(layer.parameters(), layer.buffers()), None)
+            )
+            if tensor is not None:
+                return tensor.device
+            path = path.rpartition(".")[0]
+        return torch.device("cpu")
 
     @contextmanager
     def restored(self) -> Iterator[None]:
