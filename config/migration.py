@@ -5,11 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.options import ResolvedOptions, SharedOptions, TrainOptions
+from hvdarts.config.options import SharedOptions, TrainOptions
 from hvdarts.utils.options import check_table, option_aliases
 from hvdarts.utils.toml_files import load_toml
 
 _EARLIER_MIN_IMAGE_SIZE = 28
+# The options whose defaults have changed. A begun run keeps its values of them.
+CHANGED_DEFAULTS = ("image_size", "learning_rate_min", "recipe_version")
 
 
 def read_config(options_type: type, path: Path) -> dict[str, Any]:
@@ -30,19 +32,30 @@ def read_config(options_type: type, path: Path) -> dict[str, Any]:
     return check_table(options_type, table, path)
 
 
-def earlier_defaults(
-    requested: SharedOptions, stored: ResolvedOptions, small_size: int | None
+def with_stored_version(
+    options_type: type[SharedOptions], config: dict[str, Any]
 ) -> dict[str, Any]:
-    """Return the values in a run's `stored` options that are the defaults of an earlier release.
+    """Return the values of a config file, plus the recipe's version if a run left that unset.
 
-    Earlier releases did not scale the minimum learning rate with --global-batch-size, and enlarged
-    images under 28 px to that size. The command that began such a run must still resume it.
-    `requested` holds that command's options before resolving, and `small_size` is the images' side.
+    A search stores no number for a recipe's first version, whereas a user who gives none means the
+    latest. Only a search writes `edges`, which is no flag.
     """
-    values: dict[str, Any] = {}
-    if stored.learning_rate_min == requested.learning_rate_min:
-        values["learning_rate_min"] = stored.learning_rate_min
-    was_enlarged = small_size and small_size < stored.image_size == _EARLIER_MIN_IMAGE_SIZE
-    if was_enlarged and stored.network == "cifar" and requested.image_size is None:
-        values["image_size"] = stored.image_size
+    if "edges" in config and options_type.has_versions(config):
+        return {"recipe_version": 1} | config
+    return config
+
+
+def earlier_defaults(
+    requested: SharedOptions, network: str, small_size: int | None
+) -> dict[str, Any]:
+    """Return the values that earlier releases gave the options whose defaults have changed.
+
+    They did not scale the minimum learning rate with --global-batch-size, and enlarged images under
+    28 px to that size. `requested` holds a command's options before resolving, and `small_size` is
+    the images' side.
+    """
+    values: dict[str, Any] = {"learning_rate_min": requested.learning_rate_min}
+    was_enlarged = small_size and small_size < _EARLIER_MIN_IMAGE_SIZE and network == "cifar"
+    if was_enlarged and requested.image_size is None:
+        values["image_size"] = _EARLIER_MIN_IMAGE_SIZE
     return values

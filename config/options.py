@@ -558,6 +558,11 @@ class SharedOptions(
         return recipe
 
     @staticmethod
+    def has_versions(values: Mapping[str, Any]) -> bool:
+        """Override this to return whether a run with these option `values` has a revised recipe."""
+        return False
+
+    @staticmethod
     def add_implied_values(
         values: dict[str, Any],
         stated: dict[str, Any],  # The values that came from the user or a checkpoint.

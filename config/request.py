@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.migration import read_config
+from hvdarts.config.migration import read_config, with_stored_version
 from hvdarts.config.options import SharedOptions, TrainOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.utils.errors import UsageError
@@ -73,11 +73,11 @@ def read_request(flags: Overrides, options_type: type[SharedOptions] = TrainOpti
     config: Overrides = {}
     flags = options_type.expand_shorthands(flags)
     if "config" in flags:
-        # Only a recipe or a checkpoint sets the recipe's version.
-        ignored = options_with(options_type, Resume.COMMAND_LINE_ONLY) | {"recipe_version"}
+        ignored = options_with(options_type, Resume.COMMAND_LINE_ONLY)
         if "data" in flags:  # New data replaces the file's, rather than being mixed with it.
             ignored |= options_with(options_type, Resume.DATA_PATH) - {"data"}
         config = options_type.expand_shorthands(read_config(options_type, Path(flags["config"])))
+        config = with_stored_version(options_type, config)
         config = {key: value for key, value in config.items() if key not in ignored}
     request = RunRequest("demo", config, flags, options_type=options_type)
     is_finetuning = request.user_values.get("init_from") or request.user_values.get("pretrained")

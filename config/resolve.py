@@ -114,16 +114,15 @@ def _round_significant(number: float) -> float:
 
 
 def _with_recipe_version(request: RunRequest) -> RunRequest:
-    """Return `request`, with its --recipe-version flag selecting the recipe as a checkpoint would.
+    """Return `request`, with the user's choice of a recipe's first version as a run stores it.
 
-    A study passes that flag, so that all seeds of a row run the same version of the recipe.
+    A recipe's first version has no number.
     """
-    if "recipe_version" not in request.flags:
+    if request.user_values.get("recipe_version") != 1:
         return request
-    version = request.flags["recipe_version"]
-    stored_as = None if version == 1 else version  # A recipe's first version has no number.
-    inherited = {"recipe_version": stored_as} | request.inherited
-    return replace(request.with_flags({"recipe_version": None}), inherited=inherited)
+    config = {name: value for name, value in request.config.items() if name != "recipe_version"}
+    inherited = request.inherited | {"recipe_version": None}
+    return replace(request.with_flags({"recipe_version": None}), config=config, inherited=inherited)
 
 
 def resolve(
@@ -139,7 +138,8 @@ def resolve(
     requested = request.inherited | request.user_values
     request = replace(request, recipe=options_type.variant(request.recipe, requested, is_large))
     values = read_recipe(request.recipe, options_type) | request.inherited
-    superseded = options_type.superseded.get((request.recipe, values.get("recipe_version")))
+    version = (values | requested).get("recipe_version")
+    superseded = options_type.superseded.get((request.recipe, version))
     values |= superseded.values if superseded else {}
     origin = f"--recipe {request.recipe}"
     values |= {"recipe": request.recipe}
@@ -151,6 +151,7 @@ def resolve(
     if request.config.keys() & PER_WORKER.values():
         origin = f"--config {request.flags.get('config')}"
     values = _override(values, request.flags, workers, origin, scaled_counts)
+    values |= {"recipe": request.recipe}  # The user's own value does not name the variant.
     values = options_type.add_implied_values(_to_global(values, workers), requested, request.flags)
     paper = superseded or options_type.papers.get(request.recipe)
     if paper and values["global_batch_size"] <= paper.warms_up_above:

@@ -42,6 +42,15 @@ def with_stored_settings(request: RunRequest, stored: ResolvedOptions) -> RunReq
     return replace(request, config=config, recipe=request.user_values.get("recipe", stored.recipe))
 
 
+def earlier_flags(request: RunRequest, options: ResolvedOptions, traits: DataTraits) -> Overrides:
+    """Return the flags with which `request` gets the defaults of earlier releases.
+
+    The run's `options` give its network, and its recipe, which may be a variant of the named one.
+    """
+    requested = replace(request, recipe=options.recipe).merged
+    return earlier_defaults(requested, options.network, traits.small_size)
+
+
 def resumed_options(
     request: RunRequest,
     stored: ResolvedOptions,
@@ -58,7 +67,8 @@ def resumed_options(
     cls = type(stored)
     inherited = {name: getattr(stored, name) for name in options_with(cls, Resume.INHERITED)}
     request = replace(request, inherited=first_launch.inherited | inherited)
-    request = request.with_flags(earlier_defaults(request.merged, stored, traits.small_size))
+    earlier = earlier_flags(request, stored, traits)
+    request = request.with_flags({k: v for k, v in earlier.items() if v == getattr(stored, k)})
     current = asdict(resolve(request, workers, traits))
     first_request = _as_first_launched(request, first_launch.flags)
     original = resolve(first_request, first_launch.workers, traits)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -188,7 +189,7 @@ class SearchOptions(
     )  # fmt: skip
     recipe_version: int | None = option(
         None, "The version of a recipe that has been revised. Default: the latest.",
-        Resume.INHERITED, Trait.NOT_IN_PAPERS, min=1, max=2,
+        Resume.INHERITED, Trait.NOT_IN_PAPERS, min=1, max=recipes.LATEST_VERSION,
     )  # fmt: skip
     save: str | None = option(
         None, "The run folder. Default: runs/search-RECIPE-seedN.",
@@ -233,12 +234,21 @@ class SearchOptions(
         return variant if variant in recipes.RECIPES else recipe
 
     @staticmethod
+    def has_versions(values: Mapping[str, Any]) -> bool:
+        in_nb201 = values.get("space", "").lower() == "nb201"
+        if in_nb201 and values.get("method") in recipes.REVISED_IN_NB201:
+            return True
+        recipe = values.get("recipe") or recipes.DEFAULT_RECIPE
+        return "recipe_version" in read_recipe(recipe, SearchOptions)
+
+    @staticmethod
     def add_implied_values(values: Overrides, stated: Overrides, flags: Overrides) -> Overrides:
         """Return `values` plus the options that --space implies, such as --candidates."""
         values = values | {"method_file": None} if values.get("method") != USER_METHOD else values
-        in_nb201 = values.get("space", "").lower() == "nb201"
-        if in_nb201 and values.get("method") in recipes.REVISED_IN_NB201:
-            values = {"recipe_version": 2} | values
+        if SearchOptions.has_versions(values):
+            values = {"recipe_version": recipes.LATEST_VERSION} | values
+        elif "recipe_version" not in flags:  # Flags have replaced the method of a config file.
+            values = values | {"recipe_version": None}
         if values.get("edges") and not flags.keys() & {"space", "candidates", "nodes"}:
             return values
         name, requested = values.get("space", "darts"), flags if "space" in flags else stated
@@ -280,16 +290,15 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
         return self.format_option("method")
 
     def format_option(self, name: str) -> str:
+        if name == "recipe_version":
+            return str(self.recipe_version or 1)
         if name != "method":
             return super().format_option(name)
         aliases = {method: alias for alias, method in ALIASES.items()}
         return Path(self.method_file or "").name or aliases.get(self.method, self.method)
 
     def check(self) -> None:
-        is_revised = "recipe_version" in read_recipe(self.recipe, SearchOptions) or (
-            self.space == "nb201" and self.method in recipes.REVISED_IN_NB201
-        )
-        if self.recipe_version and not is_revised:
+        if self.recipe_version and not self.has_versions(vars(self)):
             raise UsageError(
                 f"--recipe-version {self.recipe_version} does not apply, since --recipe "
                 f"{self.recipe} has only one version. Leave it out."

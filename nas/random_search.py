@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain, count, islice, repeat
+from itertools import chain, count, islice, product, repeat
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from hvdarts.config.request import RunRequest
+from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
+from hvdarts.config.resuming import earlier_flags, settings_mismatch
 from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.data_provenance import record_dataset
@@ -33,6 +34,7 @@ from hvdarts.nas.deriving import CellDeriver, check_max_skips
 from hvdarts.nas.final_network import build_budget
 from hvdarts.nas.methods.proxies import PROXIES, sample_proxy_batch
 from hvdarts.nas.options import ResolvedSearch
+from hvdarts.nas.recipes import LATEST_VERSION
 from hvdarts.nas.spaces.rules import darts_rule, random_scores
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.nas.task_setup import SearchSetup, network_spec
@@ -148,6 +150,28 @@ class RandomSearch:
             record_dataset(Provenance(code=self.network.code), dataset).facts().values()
         )
 
+    def _adopt_stored_settings(self, settings_hash: object, folder: RunFolder) -> None:
+        """Switch to the earlier defaults or recipe version that give a stored cell's hash, if any.
+
+        Raise a UsageError if the user asks for another version than the stored cell's.
+        """
+        traits = dataset_traits(self.dataset) if self.dataset else DataTraits()
+        defaults = [Overrides(), earlier_flags(self.request, self.options, traits)]
+        versions = (LATEST_VERSION, 1) if self.options.has_versions(vars(self.options)) else (None,)
+        for flags, version in product(defaults, versions):
+            request = self.request.with_flags(flags | {"recipe_version": version})
+            try:
+                options = cast(ResolvedSearch, resolve(request, self.world.size, traits))
+            except UsageError:  # No search can have begun with these settings.
+                continue
+            if results.settings_hash(options) == settings_hash:
+                asked = self.request.user_values.get("recipe_version", version)
+                if version and asked != version:
+                    difference = f"--recipe-version ({version} there, {asked} here)"
+                    raise settings_mismatch(str(folder.path), difference)
+                self.request, self.options = request, options
+                return
+
     def _read_stored_result(self, folder: RunFolder) -> tuple[Cells, MetricsRow] | None:
         """Return the cell and metadata in `folder`'s genotype.json, or None if there is no file.
 
@@ -160,12 +184,7 @@ class RandomSearch:
             return None
         cells = read_run_cell(folder.path)[0]
         stored = json.loads((folder.path / GENOTYPE_FILE).read_bytes())
-        # A cell that the first version of a revised recipe chose keeps that version's settings.
-        traits = dataset_traits(self.dataset) if self.dataset else DataTraits()
-        first_version = replace(self.request, inherited={"recipe_version": None})
-        earlier = cast(ResolvedSearch, resolve(first_version, self.world.size, traits))
-        if stored.get("settings") == results.settings_hash(earlier):
-            self.options = earlier
+        self._adopt_stored_settings(stored.get("settings"), folder)
         expected = results.identity_fields(self.options) | self.metadata
         # A stored search keeps its split, and earlier releases knew no groups.
         if stored.get("search") != expected.get("search") and self.options.group_by is None:

@@ -134,13 +134,28 @@ def test_cell_chosen_before_copies_were_grouped_is_kept_by_the_same_command(phot
     assert Path("run/genotype.json").read_text() == stored
 
 
-def test_cell_of_naswots_first_version_is_kept_by_the_same_command(photos):
+def test_cell_of_naswots_first_version_is_kept_by_the_same_command(photos, capsys):
     flags = [*SMALL, "--data", photos, "--recipe", "naswot", "--samples", 1, "--save", "run"]
     search_here(*flags, "--recipe-version", 1)
     files = [Path("run", name) for name in ("genotype.json", "config.toml")]
     stored = [file.read_text("utf-8") for file in files]
     search_here(*flags)
     assert [file.read_text("utf-8") for file in files] == stored and "0.485" in stored[1]
+    message = error_message_of(capsys, search.main, *flags, "--recipe-version", 2)
+    assert "--recipe-version (1 there, 2 here)" in message
+
+
+def test_cell_chosen_under_earlier_defaults_is_kept_by_the_same_command():
+    for number in range(8):
+        path = Path("tiny", "train", f"class{number % 2}", f"{number}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (16, 16), (30 * number, 0, 0)).save(path)
+    flags = ["--data", "tiny", "--recipe", "params", "--samples", 1, "--global-batch-size", 8]
+    flags += ["--layers", 3, "--init-channels", 2, "--nodes", 1, "--save", "run"]
+    search_here(*flags, "--image-size", 28)
+    stored = Path("run/genotype.json").read_text()
+    search_here(*flags)
+    assert Path("run/genotype.json").read_text() == stored
 
 
 def test_training_refuses_to_validate_on_images_that_naswot_scored(photos, capsys):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvdarts.config.migration import read_config
+from hvdarts.config.migration import CHANGED_DEFAULTS, read_config
 from hvdarts.config.request import Overrides
 from hvdarts.models.files.migration import upgrade_study_inputs
 from hvdarts.tools.study.files import backup_path
@@ -15,8 +15,6 @@ from hvdarts.utils.files import reporting_write_errors
 
 # The settings that repeat what older releases did by default.
 _OLD_DEFAULTS = {"group_by": "none"}
-# Options whose defaults have changed. A begun row takes their values from one of its runs.
-_CHANGED_DEFAULTS = ("image_size", "learning_rate_min", "recipe_version")
 
 
 def upgrade_record(stored: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +47,7 @@ def settings_of_begun_runs(row: StudyRow, row_folder: Path) -> dict[str, Overrid
     return {
         command: {
             name: configs[command][name]
-            for name in _CHANGED_DEFAULTS
+            for name in CHANGED_DEFAULTS
             if name in configs[command] and name not in settings
         }
         for command, settings in row.settings.items()
