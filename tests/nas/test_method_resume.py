@@ -223,6 +223,7 @@ NORMALISING = """def adapt(self, edges):
 """
 
 
+@pytest.mark.slow
 def test_a_method_may_add_spectral_norm_and_a_layer_that_fills_a_buffer():
     stages_of(
         method=write_method(NORMALISING, REVERSAL), candidates=CANDIDATES, **SIZES

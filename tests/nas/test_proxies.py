@@ -145,6 +145,7 @@ def test_cell_of_naswots_first_version_is_kept_by_the_same_command(photos, capsy
     assert "--recipe-version (1 there, 2 here)" in message
 
 
+@pytest.mark.slow
 def test_cell_chosen_under_earlier_defaults_is_kept_by_the_same_command():
     for number in range(8):
         path = Path("tiny", "train", f"class{number % 2}", f"{number}.png")
