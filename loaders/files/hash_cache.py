@@ -1,5 +1,6 @@
 """Caches images' hashes by their files' stat signatures, so that each file is read only once."""
 
+import hashlib
 import os
 from itertools import chain
 
@@ -17,7 +18,7 @@ from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import FileStore, ImageSource
 from hvdarts.loaders.files.stat_signatures import NO_SIGNATURE, file_signatures
 
-_CACHE_KEY = "image hashes"
+_MIN_ROWS = 400_000
 
 
 def _signatures_of_files(root: str, names: list[bytes]) -> list[int]:
@@ -59,8 +60,9 @@ def cached_hashes(
 ) -> np.ndarray:
     """Return what `read_hashes` does, reading only the files that are new or have changed."""
     signatures = _signatures(source, indices)
+    key = "content hashes" if whole else "partial hashes"
     # Each row has a signature and two hashes. The newest rows come first.
-    table = np.frombuffer(index.stored_value(_CACHE_KEY), "<i8").reshape(-1, 3)
+    table = np.frombuffer(index.stored_value(key), "<i8").reshape(-1, 3)
     hashes = _look_up(table, signatures)
     missing = np.flatnonzero(hashes[:, CONTENT if whole else PARTIAL] == UNKNOWN_HASH)
     if len(missing):
@@ -70,6 +72,24 @@ def cached_hashes(
         new_rows = np.column_stack([signatures, hashes])[is_cacheable]
         rows = np.concatenate([new_rows, table[~np.isin(table[:, 0], signatures)]])
         # The limit lets the rows of deleted and replaced files drop out.
-        limit = max(len(table), 3 * len(source.names), 100_000)
-        index.store_value(_CACHE_KEY, rows[:limit].astype("<i8").tobytes())
+        limit = max(len(table), 3 * len(source.names), _MIN_ROWS)
+        index.store_value(key, rows[:limit].astype("<i8").tobytes())
     return hashes
+
+
+def cached_partial_hashes(source: ImageSource, sample: np.ndarray, index: ListingIndex) -> bytes:
+    """Return the rows of `read_hashes` for a whole large split, without looking at each file.
+
+    Even a stat call for each of a million files takes too long for every start. So the last result
+    is reused while the file names, their folders' time stamps and the hashes in `sample` are equal.
+    """
+    everything = np.arange(len(source))
+    if not isinstance(source.store, FileStore):
+        return cached_hashes(source, everything, False, index).tobytes()
+    state = hashlib.sha256(source.names.block)
+    state.update(b"" if source.rows is None else source.rows.tobytes())
+    state.update(repr(index.time_stamps_below(source.store.root)).encode() + sample.tobytes())
+    key, digest = "whole split" if source.rows is None else "part of a split", state.digest()
+    if not index.stored_value(key).startswith(digest):
+        index.store_value(key, digest + cached_hashes(source, everything, False, index).tobytes())
+    return index.stored_value(key)[len(digest) :]

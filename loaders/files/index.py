@@ -89,6 +89,12 @@ class ListingIndex:
         self.entries[key] = self.shared.get(key) or ([], [read()])
         return self.entries[key][1][0]
 
+    def time_stamps_below(self, root: Path) -> list[tuple[str, list[int]]]:
+        """Return the path, mtime and ctime of each folder in `root` that has been looked up."""
+        prefix = os.path.join(os.path.abspath(root), "")
+        listed = ((key, entry[0][:2]) for key, entry in self.entries.items())
+        return sorted(item for item in listed if f"{item[0]}/".startswith(prefix))
+
     def stored_value(self, key: str) -> bytes:
         """Return what `store_value` last saved under `key`, or no bytes."""
         return self.stored[key][1][0] if key in self.stored else b""

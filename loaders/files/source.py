@@ -7,6 +7,7 @@ reference counts, so copy-on-write would duplicate the list in every forked Data
 import hashlib
 import os
 import stat
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -37,6 +38,12 @@ class NameList:
 
     def __getitem__(self, i: int) -> str:
         return os.fsdecode(self.block[self.ends[i - 1] + 1 if i else 0 : self.ends[i]])
+
+    @cached_property
+    def base_name_crcs(self) -> np.ndarray:
+        """The CRC of each name without its folder."""
+        crcs = (zlib.crc32(name.rpartition(b"/")[2]) for name in self.block.split(b"\0"))
+        return np.fromiter(crcs, np.uint32, len(self))
 
 
 class ImageStore(Protocol):

@@ -24,7 +24,7 @@ from hvdarts.loaders.sets.detection import (
 from hvdarts.loaders.sets.hashing import (
     content_hashes,
     is_among,
-    with_candidates_hashed,
+    with_copies_hashed,
 )
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
 from hvdarts.loaders.sets.leakage import remove_leaked_validation
@@ -136,7 +136,7 @@ def split_dataset(paths: DataPaths, index: ListingIndex, plan: SplitPlan = Split
         options["val_fraction"] = packed_fraction
     if plan.task_splitter:
         if plan.rule == BY_GROUP:
-            dataset = replace(dataset, train=with_candidates_hashed(dataset.train, index))
+            dataset = replace(dataset, train=with_copies_hashed(dataset.train, index))
         dataset = replace(plan.task_splitter(dataset), learns_on_both_splits=True)
     return replace(dataset, split_rule=plan.rule, read_options=options, pack=detected.pack)
 

@@ -13,7 +13,7 @@ from hvdarts.loaders.files.content_hashes import (
     hash64,
     read_hashes,
 )
-from hvdarts.loaders.files.hash_cache import cached_hashes
+from hvdarts.loaders.files.hash_cache import cached_hashes, cached_partial_hashes
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import ImageSource
 from hvdarts.models.provenance import ImageHashes
@@ -44,35 +44,50 @@ def sample_indices(source: ImageSource) -> np.ndarray:
     About one image in 512 is chosen, by a CRC of its file name without the folder. The same files
     are therefore chosen in every data set that contains them.
     """
-    name_crcs = (zlib.crc32(name.rpartition(b"/")[2]) for name in source.encoded_names())
-    chosen = [i for i, crc in enumerate(name_crcs) if crc % SAMPLE_ONE_IN == 0]
-    return np.array(chosen[:MAX_SAMPLE_SIZE], np.int64)
+    crcs = source.names.base_name_crcs
+    crcs = crcs if source.rows is None else crcs[source.rows]
+    return np.flatnonzero(crcs % SAMPLE_ONE_IN == 0)[:MAX_SAMPLE_SIZE]
+
+
+def _sharing_key(source: ImageSource, role: str, indices: np.ndarray) -> str:
+    """Return the key under which rank 0 sends the other ranks the hashes of these images."""
+    rows = indices if source.rows is None else source.rows[indices]
+    return f"{role} {zlib.crc32(source.names.block)} {zlib.crc32(rows.tobytes())}"
 
 
 def with_hashes(
-    source: ImageSource,
-    role: str,
-    index: ListingIndex,
-    indices: np.ndarray | None = None,
-    whole: bool = True,
+    source: ImageSource, role: str, index: ListingIndex, indices: np.ndarray | None = None
 ) -> ImageSource:
     """Return a copy of `source` that holds the hashes of the images at `indices`, or of all images.
 
-    Unless `whole` is true, only the partial hashes are sure to be known. `role` is the split's
-    name, such as "train".
+    `role` is the split's name, such as "train".
     """
     hashes = np.zeros((len(source), 2), np.int64) if source.hashes is None else source.hashes.copy()
     indices = np.arange(len(source)) if indices is None else indices
-    missing = indices[hashes[indices, CONTENT if whole else PARTIAL] == UNKNOWN_HASH]
+    missing = indices[hashes[indices, CONTENT] == UNKNOWN_HASH]
     if len(missing):
-        # Rank 0 computes the hashes, and the other ranks get them from `index`.
-        rows = missing if source.rows is None else source.rows[missing]
-        key = f"{role} {whole} {zlib.crc32(source.names.block)} {zlib.crc32(rows.tobytes())}"
         computed = index.read_once(
-            key, lambda: cached_hashes(source, missing, whole, index).tobytes()
+            _sharing_key(source, role, missing),
+            lambda: cached_hashes(source, missing, True, index).tobytes(),
         )
         hashes[missing] = np.frombuffer(computed, np.int64).reshape(-1, 2)
     return replace(source, hashes=hashes)
+
+
+def _with_partial_hashes(train: ImageSource, index: ListingIndex) -> ImageSource:
+    """Return a copy of a large split that holds the partial hash of every image."""
+    sample = sample_indices(train)
+    train = with_hashes(train, "train", index, sample)
+    assert train.hashes is not None
+    is_missing = partial_hashes(train) == UNKNOWN_HASH
+    if is_missing.mean() < 0.01:  # It was cut from a split that is already hashed.
+        return with_hashes(train, "train", index, np.flatnonzero(is_missing))
+    computed = index.read_once(
+        _sharing_key(train, "partial", np.arange(len(train))),
+        lambda: cached_partial_hashes(train, content_hashes(train)[sample], index),
+    )
+    hashes = np.frombuffer(computed, np.int64).reshape(-1, 2)
+    return replace(train, hashes=np.where(is_missing[:, None], hashes, train.hashes))
 
 
 def content_hashes(source: ImageSource) -> ImageHashes:
@@ -87,23 +102,41 @@ def partial_hashes(source: ImageSource) -> ImageHashes:
     return source.hashes[:, PARTIAL]
 
 
-def with_candidates_hashed(
-    train: ImageSource, index: ListingIndex, other: ImageSource | None = None
-) -> ImageSource:
-    """Return `train` with the content hash of every image that may have a copy.
-
-    The copy is looked for in the hashed split `other`, or else in `train` itself. Of a large set,
-    only the images whose partial hash occurs there are read in full.
-    """
-    train = with_hashes(train, "train", index, whole=is_small(train))
-    if other is None:
-        values, counts = np.unique(partial_hashes(train), return_counts=True)
-        wanted = known_hashes(values[counts > 1])
-    else:
-        wanted = known_hashes(partial_hashes(other))
-    return with_hashes(
-        train, "train", index, np.flatnonzero(np.isin(partial_hashes(train), wanted))
+def _hash_every_image(train: ImageSource, index: ListingIndex) -> ImageSource:
+    """Return `train` with all its images' partial hashes, and if it is small with all hashes."""
+    return (
+        with_hashes(train, "train", index)
+        if is_small(train)
+        else _with_partial_hashes(train, index)
     )
+
+
+def _indices_of(values: np.ndarray, wanted: ImageHashes) -> np.ndarray:
+    """Return the indices of the `values` that are in the sorted array `wanted`."""
+    if not len(wanted):
+        return np.zeros(0, np.int64)
+    positions = np.searchsorted(wanted, values).clip(max=len(wanted) - 1)
+    return np.flatnonzero(wanted[positions] == values)  # Ten times as fast as np.isin.
+
+
+def repeated_hashes(hashes: ImageHashes) -> ImageHashes:
+    """Return the known hashes that occur more than once, in sorted order."""
+    ordered = np.sort(hashes)
+    return known_hashes(ordered[1:][ordered[1:] == ordered[:-1]])
+
+
+def with_copies_hashed(train: ImageSource, index: ListingIndex) -> ImageSource:
+    """Return `train` with the content hash of every image that may have a copy in it."""
+    train = _hash_every_image(train, index)
+    candidates = _indices_of(partial_hashes(train), repeated_hashes(partial_hashes(train)))
+    return with_hashes(train, "train", index, candidates)
+
+
+def possible_copies(train: ImageSource, other: ImageSource, index: ListingIndex) -> ImageSource:
+    """Return, hashed, the images of `train` whose partial hash is in the hashed split `other`."""
+    train = _hash_every_image(train, index)
+    candidates = _indices_of(partial_hashes(train), known_hashes(partial_hashes(other)))
+    return with_hashes(train.select(candidates), "train", index)
 
 
 def known_hashes(hashes: ImageHashes) -> ImageHashes:

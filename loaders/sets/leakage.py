@@ -17,8 +17,8 @@ from hvdarts.loaders.sets.hashing import (
     content_hashes,
     is_among,
     photo_hashes,
+    possible_copies,
     sample_indices,
-    with_candidates_hashed,
 )
 from hvdarts.loaders.sets.held_out import split_by_mask
 from hvdarts.loaders.sets.legacy_splits import legacy_safe_pack_validation
@@ -101,8 +101,7 @@ def _copies_of_training_images(
     """Return whether each image of the hashed split `source` has the bytes of one in `train`."""
     if train is None or is_imagenet_size(len(train.classes), len(train)):
         return np.zeros(len(source), bool)
-    train = with_candidates_hashed(train, index, source)
-    return np.isin(content_hashes(source), photo_hashes(train))
+    return np.isin(content_hashes(source), photo_hashes(possible_copies(train, source, index)))
 
 
 def remove_leaked(

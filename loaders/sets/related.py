@@ -9,7 +9,7 @@ import numpy as np
 
 from hvdarts.loaders.files.source import Dataset, ImageSource
 from hvdarts.loaders.sets.groups import NO_GROUP, count_groups
-from hvdarts.loaders.sets.hashing import content_hashes, hash_names, photo_hashes
+from hvdarts.loaders.sets.hashing import content_hashes, hash_names, photo_hashes, repeated_hashes
 from hvdarts.loaders.sets.held_out import (
     SplitPair,
     hold_out_by_name,
@@ -24,9 +24,9 @@ def _copied_images(source: ImageSource) -> np.ndarray:
     """Return the indices of the images that have a copy in `source`, or none if it is unhashed."""
     if source.hashes is None:
         return np.zeros(0, np.int64)
-    values, counts = np.unique(content_hashes(source), return_counts=True)
-    repeated = np.intersect1d(values[counts > 1], photo_hashes(source))
-    return np.flatnonzero(np.isin(content_hashes(source), repeated))
+    hashes = content_hashes(source)
+    repeated = np.flatnonzero(np.isin(hashes, repeated_hashes(hashes)))
+    return repeated[np.isin(hashes[repeated], photo_hashes(source.select(repeated)))]
 
 
 def without_copies(source: ImageSource) -> ImageSource:

@@ -16,7 +16,7 @@ from hvdarts.loaders.sets.hashing import (
     hash_names,
     is_small,
     known_hashes,
-    with_candidates_hashed,
+    with_copies_hashed,
     with_hashes,
 )
 from hvdarts.loaders.sets.held_out import (
@@ -79,7 +79,7 @@ def _hold_out_by_plan(
         return legacy
     if plan.rule == BY_NAME:
         return hold_out_by_name(source, fraction, level)
-    return hold_out_by_group(with_candidates_hashed(source, index), fraction, level)
+    return hold_out_by_group(with_copies_hashed(source, index), fraction, level)
 
 
 def _with_whole_groups(source: ImageSource, rest: ImageSource, held: ImageSource) -> SplitPair:
