@@ -20,7 +20,7 @@ from hvdarts.exchange.world import World
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.loaders.sets.datasets import TaskSplitter, open_dataset
-from hvdarts.loaders.sets.related import without_copies
+from hvdarts.loaders.sets.group_hold_out import without_copies
 from hvdarts.loaders.sets.stale_packs import require_current_pack
 from hvdarts.models.build import build_network
 from hvdarts.models.errors import WarningText

@@ -15,8 +15,8 @@ from hvdarts.config.resolve import resolve
 from hvdarts.config.resuming import settings_mismatch
 from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.datasets import TaskSplitter
+from hvdarts.loaders.sets.group_hold_out import divide_by_group, require_enough_groups
 from hvdarts.loaders.sets.held_out import hold_out_by_rank
-from hvdarts.loaders.sets.related import divide_by_group, require_enough_groups
 from hvdarts.loaders.sets.subsets import with_subset_fingerprint
 from hvdarts.models.cost import NetworkCost
 from hvdarts.models.files.loading import check_code_change

@@ -77,7 +77,8 @@ def start_from_search(start: StartingPoint, stages: SearchStages) -> StartingPoi
         raise UsageError(
             f"--init-from {name} was searched with other {' and '.join(sorted(differing))} "
             f"({source_provenance.data.summary} there, {provenance.data.summary} here). Give the "
-            "same --data, --operations and flags that split the data; they are in its config.toml."
+            "same --data, --operations and flags that split the data; they are in its config.toml. "
+            "A search from before release 0.4.0 needs --group-by none."
         )
     supernet, architecture = stages.build(0)
     source_options = cast(ResolvedSearch, checkpoint.experiment.options)

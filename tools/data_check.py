@@ -13,9 +13,9 @@ from hvdarts.loaders.files.decode import damage_reason, decode
 from hvdarts.loaders.files.source import Dataset, ImageSource
 from hvdarts.loaders.sets.datasets import split_dataset
 from hvdarts.loaders.sets.detection import DataPaths
+from hvdarts.loaders.sets.group_hold_out import describe_groups
 from hvdarts.loaders.sets.groups import shares_group
 from hvdarts.loaders.sets.layouts.pack import shard_checksums, verify_shard
-from hvdarts.loaders.sets.related import describe_groups
 from hvdarts.loaders.sets.scoring_splits import open_test
 from hvdarts.loaders.sets.stale_packs import describe_staleness
 from hvdarts.runfolder.log import Log

@@ -30,6 +30,7 @@ from hvdarts.loaders.labels.classes import match_classes
 from hvdarts.loaders.sets.data_provenance import hash_dataset
 from hvdarts.loaders.sets.datasets import split_dataset
 from hvdarts.loaders.sets.detection import DataPaths
+from hvdarts.loaders.sets.group_hold_out import describe_groups
 from hvdarts.loaders.sets.layouts.pack import (
     DESCRIPTION_FILE,
     ENCODED_VERSION,
@@ -40,7 +41,6 @@ from hvdarts.loaders.sets.layouts.pack import (
     shard_checksums,
     verify_shard,
 )
-from hvdarts.loaders.sets.related import describe_groups
 from hvdarts.loaders.sets.scoring_splits import open_test
 from hvdarts.loaders.sets.splitting import SplitPlan
 from hvdarts.loaders.sets.stale_packs import require_current_pack
@@ -120,6 +120,7 @@ def _pack_description(dataset: Dataset, paths: DataPaths, options: PackOptions) 
         else dataset.pack.split_rule,
         "shrunk_before": dataset.pack.shrunk if dataset.pack else "",
         "grouped_by": dataset.train.grouped_by,
+        "group_column": dataset.train.group_column,
         "source": source,
     }
 

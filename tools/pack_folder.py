@@ -16,7 +16,15 @@ from hvdarts.utils.files import remove_partial_files, try_lock, write_atomically
 
 JOURNAL = ".pack.journal"  # The hashes of shards that are written but not yet in pack.json.
 # Keys of pack.json that are not compared, since packs of earlier releases may lack them.
-_MAY_DIFFER = ("val_origin", "content", "rule", "shrunk_before", "source", "grouped_by")
+_MAY_DIFFER = (
+    "val_origin",
+    "content",
+    "rule",
+    "shrunk_before",
+    "source",
+    "grouped_by",
+    "group_column",
+)
 _BEGUN = ShardHashes("0" * 64, "0" * 64)  # The record of a shard whose writing has begun.
 _JOURNAL_LINE = re.compile(r"^(\S+) ([0-9a-f]{64}) ([0-9a-f]{64})$", re.MULTILINE)
 

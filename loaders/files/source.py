@@ -108,6 +108,7 @@ class ImageSource:
     columns: ExtraColumns | None = None  # Dropped once the groups have been read from them.
     groups: np.ndarray | None = None  # A hash of each image's group, such as its patient, or 0.
     grouped_by: str = ""  # Where the groups came from, as in "the column patient_id".
+    group_column: str = ""  # The heading of that column, if they came from one.
     groups_are_recorded: bool = False  # A pack has recorded the groups, or that there are none.
 
     def __len__(self) -> int:

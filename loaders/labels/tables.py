@@ -190,20 +190,27 @@ def _read_headings(path: Path) -> list[str]:
     )
 
 
-def _header_with_image_column(path: Path, text: str) -> _TableFormat | None:
-    """Return the format of a CSV table whose header names an image column, or None.
+def _any_header(path: Path, text: str) -> _TableFormat | None:
+    """Return the format of a CSV table that has a header, with or without a column of labels.
 
-    Unlike a label table, the table need not have a column of labels.
+    If no heading is a usual one for images, the images are taken to be in the first column.
     """
     table_format = _detect_format(path, text)
-    if table_format and table_format.header:
+    if table_format and (table_format.header or not table_format.skipped):
         return table_format
-    for number, line in enumerate(text[: 1 << 16].split("\n")[:MAX_HEADER_LINE]):
-        for delimiter in DELIMITERS:
-            row = _split_cells(line, delimiter)
-            if len(row) > 1 and _find_columns(row)[0] is not None:
-                return _TableFormat(delimiter, number + 1, _find_columns(row), row)
-    return None
+    lines = enumerate(text[: 1 << 16].split("\n")[:MAX_HEADER_LINE], 1)
+    rows = (
+        (number, delimiter, _split_cells(line, delimiter))
+        for number, line in lines
+        for delimiter in DELIMITERS
+    )
+    headers = [
+        _TableFormat(delimiter, number, _find_columns(row), row)
+        for number, delimiter, row in rows
+        if sum(map(bool, row)) > 1
+    ]
+    named = (header for header in headers if header.columns[0] is not None)
+    return next(named, headers[0]._replace(columns=[0, None, None]) if headers else None)
 
 
 def read_headings(path: Path) -> list[str]:
@@ -211,7 +218,7 @@ def read_headings(path: Path) -> list[str]:
     text = _read_table_start(path)
     if _is_json_lines(path):
         return list(dict.fromkeys(re.findall(r'"([^"]+)"\s*:', text)))
-    table_format = _header_with_image_column(path, text)
+    table_format = _any_header(path, text)
     return table_format.header if table_format else []
 
 
@@ -255,7 +262,7 @@ def read_column(path: Path, heading: str) -> Iterator[LabelEntry]:
             yield LabelEntry(line, _cell(cells, _find_columns(keys)[0]).replace("\\", "/"), value)
         return
     text = _read_clean_text(path)
-    table_format = _header_with_image_column(path, text)
+    table_format = _any_header(path, text)
     assert table_format, "the heading comes from this table"
     image, column = table_format.columns[0], table_format.header.index(heading)
     for line, row in _csv_rows(path, text, table_format):
@@ -312,6 +319,11 @@ def is_label_table(path: Path) -> bool:
     if table_format is None or _CAPTION_HEADINGS.intersection(headings):
         return False
     return table_format.columns[1] is not None or path.name.endswith("_classes.csv")
+
+
+def has_label_heading(headings: list[str]) -> bool:
+    """Return whether one of `headings` is a usual name for a column of labels."""
+    return _find_columns(headings)[1] is not None
 
 
 def has_label_column(path: Path) -> bool:

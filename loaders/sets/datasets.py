@@ -21,6 +21,7 @@ from hvdarts.loaders.sets.detection import (
     require_no_stray_split,
     unused_prediction_notes,
 )
+from hvdarts.loaders.sets.group_hold_out import require_enough_groups
 from hvdarts.loaders.sets.hashing import (
     content_hashes,
     is_among,
@@ -28,7 +29,6 @@ from hvdarts.loaders.sets.hashing import (
 )
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
 from hvdarts.loaders.sets.leakage import remove_leaked_validation
-from hvdarts.loaders.sets.related import require_enough_groups
 from hvdarts.loaders.sets.splitting import SplitPlan, TaskSplitter, make_splits
 from hvdarts.loaders.sets.subsets import (
     with_class_subset,

@@ -10,7 +10,9 @@ from pathlib import Path
 from hvdarts.loaders.files.decode import readable_formats
 from hvdarts.loaders.files.index import IndexEntries, ListingIndex
 from hvdarts.loaders.files.listing import is_clutter, subfolders
-from hvdarts.loaders.files.source import ImageSource
+from hvdarts.loaders.files.source import FileStore, ImageSource
+from hvdarts.loaders.labels.extra_columns import columns_by_name
+from hvdarts.loaders.labels.listed_images import find_table
 from hvdarts.loaders.labels.tables import is_predictions
 from hvdarts.loaders.sets.groups import assign_groups
 from hvdarts.loaders.sets.layouts import (
@@ -71,6 +73,7 @@ class DataPaths:
     encoding: str | None = None
     group_by: str | None = None
     training_only: bool = False  # Do not open the data's validation split.
+    for_scoring: bool = False  # The data need not have the groups that the run's data had.
     save_index: bool = True  # Save the listing index for the next launch.
 
     def __post_init__(self) -> None:
@@ -178,7 +181,11 @@ def _find_splits(paths: DataPaths, index: ListingIndex) -> DetectedLayout:
     """
     labels = _existing_path("--val-labels", paths.val_labels) if paths.val_labels else None
     location_of = partial(
-        DataLocation, index=index, val_labels=labels, class_folders=paths.class_folders
+        DataLocation,
+        index=index,
+        val_labels=labels,
+        class_folders=paths.class_folders,
+        group_by=paths.group_by,
     )
     detected: DetectedLayout | None = DetectedLayout("class folders", None, None)
     if paths.data and not (paths.train_dir and paths.val_dir):
@@ -205,16 +212,38 @@ def _find_splits(paths: DataPaths, index: ListingIndex) -> DetectedLayout:
     return detected
 
 
-def _with_groups(detected: DetectedLayout, group_by: str | None) -> DetectedLayout:
+def _with_side_table(source: ImageSource, paths: DataPaths, must_match: bool) -> ImageSource:
+    """Return `source` with the columns of a table such as metadata.csv, if one lies beside it.
+
+    The folders give the classes, but such a table may still say which images are related. It is
+    looked for from the images' folder up to the --data folder, or else up to the folder above.
+    """
+    if source.columns or not isinstance(source.store, FileStore):
+        return source
+    root = source.store.root
+    top = Path(paths.data) if paths.data and root.is_relative_to(paths.data) else root.parent
+    folders = (folder for folder in (root, *root.parents) if folder.is_relative_to(top))
+    table = next(filter(None, map(find_table, folders)), None)
+    if table is None:
+        return source
+    return replace(source, columns=columns_by_name(table, source.names, root, must_match))
+
+
+def _with_groups(detected: DetectedLayout, paths: DataPaths) -> DetectedLayout:
     """Return `detected` with readers that also find each image's group, as --group-by says."""
 
-    def grouping(read: SplitReader | None, is_training: bool = False) -> SplitReader | None:
-        return (lambda: assign_groups(read(), group_by, is_training)) if read else None
+    def read_grouped(read: SplitReader, is_training: bool) -> ImageSource:
+        must_match = is_training and not paths.for_scoring
+        source = _with_side_table(read(), paths, must_match)
+        return assign_groups(source, paths.group_by, is_training, must_match)
 
     train, val, test = (
-        grouping(detected.train, True),
-        grouping(detected.val),
-        grouping(detected.test),
+        partial(read_grouped, read, split == "train") if read else None
+        for split, read in (
+            ("train", detected.train),
+            ("val", detected.val),
+            ("test", detected.test),
+        )
     )
     return replace(detected, train=train, val=val, test=test)
 
@@ -228,7 +257,7 @@ def open_layout(paths: DataPaths, index: ListingIndex) -> Iterator[DetectedLayou
     """
     try:
         with encoded_as(paths.encoding):
-            yield _with_groups(_find_splits(paths, index), paths.group_by)
+            yield _with_groups(_find_splits(paths, index), paths)
     except OSError as error:
         raise UsageError(
             f"Cannot read {error.filename or paths}: {error.strerror or error}. "

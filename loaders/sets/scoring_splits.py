@@ -23,7 +23,7 @@ from hvdarts.loaders.sets.groups import shares_group
 from hvdarts.loaders.sets.hashing import identify_images, is_among, with_hashes
 from hvdarts.loaders.sets.held_out import find_held_out, split_by_mask
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
-from hvdarts.loaders.sets.leakage import is_imagenet_size, remove_leaked
+from hvdarts.loaders.sets.leakage import MAX_LEAKED_SHARE, is_imagenet_size, remove_leaked
 from hvdarts.loaders.sets.legacy_splits import legacy_safe_pack_validation, require_not_legacy_data
 from hvdarts.loaders.sets.subsets import select_classes
 from hvdarts.models.errors import WarningText
@@ -255,20 +255,21 @@ def _without_validation_images(
 ) -> ImageSource:
     """Return the test images without the run's validation images, and without their groups."""
     description, validated = f"test images of {paths}", is_among(test, run.splits.chose)
+    related = np.zeros(len(test), bool)
     if test.groups is not None and len(run.splits.chose):
         with suppress(UsageError):  # Other data need have no validation images.
             val = with_hashes(_open_validation(paths, index, run).source, "val", index)
-            validated |= shares_group(
-                test, val.select(np.flatnonzero(is_among(val, run.splits.chose)))
-            )
+            val = val.select(np.flatnonzero(is_among(val, run.splits.chose)))
+            related = shares_group(test, val) & ~validated
+    if related.sum() > max(MAX_LEAKED_SHARE * len(test), 1):
+        raise UsageError(
+            f"{related.sum():,} of the {len(test):,} {description} are in the same groups as "
+            f"validation images, by {test.grouped_by}. Keep each group in one split (see hvdarts "
+            "check). If the images of a group are not related, pass --group-by none."
+        )
+    validated |= related
     if not validated.any():
         return test
-    if validated.all():
-        raise UsageError(
-            f"All {description} are in the same groups as validation images, by {test.grouped_by}. "
-            "Keep each group in one split. If the images of a group are not related, pass "
-            "--group-by none."
-        )
     left_out = WarningText(
         f"{validated.sum():,} of the {description} are left out, as they are validation images "
         "that were used to select the best epoch, or are in their groups."
@@ -310,7 +311,7 @@ def open_split(
     `run` describes the data that the network was trained on. If it includes image hashes, any image
     that the network learnt from is removed from a validation or test split.
     """
-    paths = replace(paths, group_by=paths.group_by or run.splits.group_by)
+    paths = replace(paths, group_by=paths.group_by or run.splits.group_by, for_scoring=True)
     scored = {"train": _open_training, "val": _open_validation, "test": open_test}[split](
         paths, index, run
     )

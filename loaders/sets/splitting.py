@@ -10,6 +10,7 @@ from hvdarts.loaders.files.source import Dataset, ImageSource
 from hvdarts.loaders.sets.detection import (
     DataPaths,
 )
+from hvdarts.loaders.sets.group_hold_out import hold_out_by_group
 from hvdarts.loaders.sets.groups import shares_group
 from hvdarts.loaders.sets.hashing import (
     content_hashes,
@@ -28,7 +29,6 @@ from hvdarts.loaders.sets.held_out import (
 )
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
 from hvdarts.loaders.sets.legacy_splits import reconstruct_legacy_hold_out
-from hvdarts.loaders.sets.related import hold_out_by_group
 from hvdarts.models.provenance import (
     BY_GROUP,
     BY_NAME,

@@ -124,6 +124,7 @@ def test_a_test_set_is_identified_by_its_images_and_labels_and_not_by_names(spot
     ("change", "expected"),
     [
         (lambda: write_spot("d/train/a/0.bmp", 999), "its pixels"),
+        (lambda: os.renames("d/val/a/100.bmp", "d/val/c/100.bmp"), "can no longer be read"),
         (lambda: write_spot("d/test/a/200.bmp", 999), "its test images' pixels"),
         (lambda: os.rename("d/test/a/200.bmp", "d/test/b/200.bmp"), "test images' file names or"),
     ],
@@ -148,3 +149,13 @@ def test_weights_that_learnt_imagenet_are_not_scored_on_its_training_images(spot
     assert len(open_data().val) == 20
     with pytest.raises(UsageError, match="ImageNet's training images"):
         open_data(used=pretrained)
+
+
+def test_a_large_set_is_hashed_again_when_one_of_its_folders_changes(spots, monkeypatch):
+    monkeypatch.setattr(hashing, "MAX_FULLY_HASHED", 10)
+    monkeypatch.setattr(stat_signatures, "SETTLE_SECONDS", 0)
+    Image.new("RGB", (9, 9), "red").save("d/val/a/100.bmp")
+    assert len(open_data().val) == len(open_data().val) == 20
+    shutil.copy("d/val/a/100.bmp", "new.bmp")
+    os.replace("new.bmp", "d/train/a/0.bmp")
+    assert len(open_data().val) == 19

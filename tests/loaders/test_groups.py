@@ -16,9 +16,10 @@ from hvdarts.loaders.files.source import ArrayStore, ImageSource, NameList
 from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.detection import DataPaths
+from hvdarts.loaders.sets.group_hold_out import describe_groups, divide_by_group, hold_out_by_group
 from hvdarts.loaders.sets.held_out import hold_out_by_name
-from hvdarts.loaders.sets.related import describe_groups, divide_by_group, hold_out_by_group
 from hvdarts.loaders.sets.scoring_splits import open_split
+from hvdarts.loaders.sets.stale_packs import describe_staleness
 from hvdarts.models.provenance import Provenance
 from hvdarts.tools import pack
 from hvdarts.utils.errors import UsageError
@@ -125,6 +126,7 @@ def test_unrelated_images_are_held_out_as_before_groups_existed():
         ("patient_id,path,label", "P{p},{path},{label}"),
         ("Ward 3 export\n\nFile Name;Class;Subject ID", "{path};{label};{spelled}"),
         ("path\tlabel\tlesion\tPatientID", "{path}\t{label}\t{path}\t{p}"),
+        ("path,label,lesion,lesion_id", "{path},{label},mole,L{p}"),
         ("path,label,patient,lesion_id", "{path},{label},NaN,L{p}"),
         ("path,benign,malign,video", "{path},{is_benign},{is_malign},v{p}"),
     ],
@@ -151,6 +153,7 @@ def test_a_column_with_a_usual_name_groups_the_images(header, row):
         ("d/{label}/patient_{p}/p{p}-{i}.png", {}),
         ("d/{label}/images/{p}/visit{i}/p{p}-{i}.png", {"class_folders": "outer"}),
         ("d/{label}/p{p}-photo_jpg.rf.{i}a{i}f.jpg", {}),
+        ("d/{label}/video{p}_part1/p{p}-{i}.png", {}),
         ("d/{label}/p{p}-{i}.png", {"group_by": r"p(\d+)-"}),
         ("d/who{p}/{label}/p{p}-{i}.png", {"class_folders": "inner", "group_by": "folder"}),
     ],
@@ -173,7 +176,9 @@ def test_any_column_can_be_named_also_in_json_lines_parquet_and_beside_class_fol
     rows = write_patients("d/{label}/p{p}-{i}.png")
     write_table("d/metadata.csv", "file_name,Tier Nr.", [f"{Path(r[0]).stem},{r[2]}" for r in rows])
     assert_whole_patients(open_data(group_by="tier_nr"))
-    with pytest.raises(UsageError, match=r"--group-by animal .*metadata.csv \(file_name, Tier Nr"):
+    with pytest.raises(
+        UsageError, match=r"--group-by animal .*metadata.csv are file_name, Tier Nr"
+    ):
         open_data(group_by="animal")
     with pytest.raises(UsageError, match="neither a column nor a regular expression"):
         open_data(group_by="p(")
@@ -247,3 +252,70 @@ def test_a_stored_run_keeps_its_split():
     assert_whole_patients(changed)
     assert patients_of(changed.val) == patients_of(grouped.val)
     assert len(changed.val) == 2 * len(grouped.val)
+
+
+@pytest.mark.parametrize("labels", [CLASSES, ("0", "1")])
+def test_a_manifests_folders_are_groups_whatever_its_labels_are(labels):
+    rows = write_patients("d/{label}/patient_{p}/p{p}-{i}.png")
+    lines = [f"{path[2:]},{labels[p % 2]}" for path, _, p in rows]
+    lines[0] = f"{rows[0][0][2:]},{labels[1]}"  # A corrected label.
+    write_table("d/labels.csv", "path,label", lines)
+    assert_whole_patients(open_data())
+
+
+def test_a_stray_folder_leaves_the_other_images_their_groups():
+    write_patients("d/{label}/p{p}-photo_jpg.rf.{i}a{i}f.jpg")
+    write_image("d/benign/new/p20-0.png")
+    assert_whole_patients(open_data(), 21)
+
+
+@pytest.mark.parametrize(
+    ("template", "header", "cell"),
+    [
+        ("d/{label}/p{p}-{i}.png", "file_name,patient_id", "{path.parent.name}/{path.name}"),
+        ("d/images/{label}/p{p}-{i}.png", "file_name,patient_id", "raw/{path.name}"),
+        ("d/{label}/p{p}-{i}.png", "isic_id,patient_id", "{path.stem}"),
+    ],
+)
+def test_a_table_beside_class_folders_gives_the_groups(template, header, cell):
+    rows = write_patients(template)
+    lines = [f"{cell.format(path=Path(path))},P{p}" for path, _, p in rows]
+    write_table("d/metadata.csv", header, lines)
+    assert_whole_patients(open_data())
+    write_table("d/metadata.csv", header, ["other,P1"])
+    with pytest.raises(UsageError, match=r"rows name none of the images.*--group-by none"):
+        open_data()
+
+
+def test_a_shared_patient_is_found_in_any_layout_of_splits():
+    rows = write_patients("d/{label}/train/p{p}-{i}.png") + write_patients(
+        "d/{label}/val/v{p}-{i}.png"
+    )
+    write_table("d/metadata.csv", "file_name,patient", [f"{path[2:]},{p}" for path, _, p in rows])
+    rows = write_patients("e/train/{label}/p{p}-{i}.png")
+    write_table("e/metadata.csv", "file_name,patient", [f"{path[2:]},{p}" for path, _, p in rows])
+    lines = [f"{path[6:]},{label},{p}" for path, label, p in write_patients("e/val/v{p}-{i}.png")]
+    write_table("labels.csv", "file_name,label,patient", lines)
+    for data, labels in (("d", None), ("e", "labels.csv")):
+        with pytest.raises(UsageError, match=r"60 of the 60 .* same groups"):
+            open_data(data, val_fraction=0.1, val_labels=labels)
+
+
+def test_test_images_of_validation_patients_are_refused_and_other_data_needs_no_groups():
+    write_patients("d/train/{label}/p{p}-{i}.png")
+    write_patients("d/val/{label}/p{p}-{i}.png", range(20, 30))
+    write_patients("d/test/{label}/p{p}-later{i}.png", range(22, 32))
+    run = record_dataset(Provenance(), open_data(val_fraction=0.1, group_by=r"p(\d+)-"))
+    with pytest.raises(UsageError, match=r"24 of the 30 test images .* as validation images"):
+        open_split("test", DataPaths("d"), DataPaths("d").index(), run)
+    write_patients("other/{label}/{p}_{i}.png")
+    assert len(open_split("val", DataPaths("other"), DataPaths("other").index(), run).source) == 60
+
+
+def test_a_pack_that_lacks_its_sources_groups_is_out_of_date():
+    rows = write_patients("d/{label}/p{p}-{i}.png")
+    assert pack.main(as_args("d", "p", "--workers", 1)) == 0
+    write_table("d/metadata.csv", "file_name,patient", [f"{path[2:]},{p}" for path, _, p in rows])
+    val = open_data("p", val_fraction=0.1).val
+    assert "groups" in describe_staleness(DataPaths("p"), val)
+    assert describe_staleness(DataPaths("p", group_by="none"), val) is None

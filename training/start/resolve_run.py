@@ -14,7 +14,7 @@ from hvdarts.config.resolve import check_exchange
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.rules import require_workers
 from hvdarts.loaders.files.source import Dataset
-from hvdarts.loaders.sets.related import describe_groups
+from hvdarts.loaders.sets.group_hold_out import describe_groups
 from hvdarts.loaders.sets.stale_packs import require_current_pack
 from hvdarts.models.errors import WarningText
 from hvdarts.runfolder.checkpoint import RunIdentity

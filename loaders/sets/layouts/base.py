@@ -20,8 +20,6 @@ SPLIT_WORDS = {
     "test": ("test", "testing"),
 }
 _SPLITS = {word: split for split, words in SPLIT_WORDS.items() for word in words}
-# What images are often grouped by, with the larger kinds of group first.
-GROUP_WORDS = ("patient", "subject", "case", "lesion", "video", "clip", "group")
 _WRAPPERS = ("images", "image", "imgs", "img", "jpg", "jpegimages", "data", "dataset")
 
 
@@ -71,6 +69,7 @@ class DataLocation:
     index: ListingIndex
     val_labels: Path | None = None
     class_folders: str | None = None  # --class-folders: which folders are the classes.
+    group_by: str | None = None
 
     @property
     def is_literal(self) -> bool:

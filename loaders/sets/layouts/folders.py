@@ -17,11 +17,16 @@ from hvdarts.loaders.files.listing import (
     subfolders,
 )
 from hvdarts.loaders.files.source import FileStore, ImageSource, NameList, sort_classes
-from hvdarts.loaders.labels.extra_columns import columns_by_name
+from hvdarts.loaders.labels.extra_columns import columns_by_name, heading_key, usual_group_headings
 from hvdarts.loaders.labels.flat_folder import find_label_file, label_flat_images
 from hvdarts.loaders.labels.listed_images import find_table, read_required_table, source_from_table
 from hvdarts.loaders.labels.spellings import appearance_key, merge_look_alikes, normalise_name
-from hvdarts.loaders.labels.tables import is_label_table, line_error
+from hvdarts.loaders.labels.tables import (
+    has_label_heading,
+    is_label_table,
+    line_error,
+    read_headings,
+)
 from hvdarts.loaders.sets.layouts.base import (
     SCAN_THREADS,
     DataLocation,
@@ -139,6 +144,15 @@ def _require_agreement(table: Path, source: ImageSource) -> None:
                 raise line_error(table, entry.line, f"{problem} {choice}")
 
 
+def _has_only_groups(table: Path, location: DataLocation) -> bool:
+    """Return whether a table has a group, such as a patient, where a label would be expected."""
+    headings = read_headings(table)
+    if len(headings) < 2 or has_label_heading(headings):
+        return False
+    is_requested = location.group_by and heading_key(headings[1]) == heading_key(location.group_by)
+    return bool(is_requested or usual_group_headings(headings[1:2]))
+
+
 def read_labelled_folder(root: Path, location: DataLocation) -> ImageSource:
     """Read the images in `root` as one split, labelled by class folders or by a label table."""
     root = skip_wrappers(root, location)
@@ -146,13 +160,10 @@ def read_labelled_folder(root: Path, location: DataLocation) -> ImageSource:
     if table and (is_flat(root, location) or location.class_folders == "none"):
         return source_from_table(table, read_required_table(table), location.index)
     source = relabel_nested(_read_class_folders(root, location), location, root)
-    if table and not (location.class_folders or location.index.lenient) and is_label_table(table):
+    is_checked = not (location.class_folders or location.index.lenient)
+    if table and is_checked and is_label_table(table) and not _has_only_groups(table, location):
         _require_agreement(table, source)
-    # The folders give the classes, but a table may still say which images are related.
-    table = find_table(root)
-    if table is None and root.is_relative_to(location.path):
-        table = find_table(location.path)
-    return replace(source, columns=columns_by_name(table, source.names, root)) if table else source
+    return source
 
 
 def has_labels(root: Path, location: DataLocation) -> bool:
@@ -189,6 +200,8 @@ def read_validation_folder(root: Path, location: DataLocation) -> ImageSource:
     special_files: list[Path] = []
     names = NameList(list_images_recursively(root, "", location.index, special_files))
     source = label_flat_images(names, FileStore(root), root, labels, location.index.lenient)
+    if labels and labels.suffix.lower() in (".csv", ".tsv", ".jsonl"):
+        source = replace(source, columns=columns_by_name(labels, names, root, must_match=False))
     return source.with_notes(*special_file_warnings(special_files))
 
 

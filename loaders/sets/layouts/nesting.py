@@ -8,8 +8,9 @@ from pathlib import Path
 
 from hvdarts.loaders.files.listing import decode_names
 from hvdarts.loaders.files.source import ImageSource, source_from_labels
+from hvdarts.loaders.labels.extra_columns import GROUP_WORDS
 from hvdarts.loaders.labels.spellings import merge_look_alikes
-from hvdarts.loaders.sets.layouts.base import GROUP_WORDS, DataLocation, is_wrapper, split_in_name
+from hvdarts.loaders.sets.layouts.base import DataLocation, is_wrapper, split_in_name
 from hvdarts.utils.errors import UsageError, join_first
 
 FolderLevels = tuple[str, ...]  # The folders above an image, from the outermost.
@@ -39,6 +40,11 @@ def is_part_folder(name: str) -> bool:
     return bool(_PART.fullmatch(name))
 
 
+def is_group_folder(name: str) -> bool:
+    """Return whether a folder is named like a numbered group of images, such as patient_7."""
+    return bool(_GROUP.fullmatch(name))
+
+
 def is_grouped_by_letter(folders: Collection[FolderLevels]) -> bool:
     """Return whether class folders are grouped by their first letter, as in Places365's a/attic."""
     return all(
@@ -59,7 +65,7 @@ def _require_one_level(folders: Collection[FolderLevels], root: Path) -> None:
     outer, direct = {f[0] for f in folders}, {f[0] for f in folders if len(f) == 1}
     pairs = sorted({f[:2] for f in folders if len(f) > 1})
     groups = [name for name, count in Counter(p[0] for p in pairs).items() if count > 1]
-    if all(_GROUP.fullmatch(inner) for _, inner in pairs):  # As in benign/patient_07/.
+    if all(is_group_folder(inner) for _, inner in pairs):  # As in benign/patient_07/.
         return
     copies = [pair for pair in pairs if pair[1] in outer]
     if copies or (groups and 2 * len(direct) <= len(outer)):

@@ -47,6 +47,7 @@ def _migrate(description: dict[str, Any]) -> dict[str, Any]:
         "content": "",
         "shrunk_before": "",
         "grouped_by": None,
+        "group_column": "",
         "source": {},
         "sources": {},
         "sha256": {},
@@ -57,7 +58,7 @@ def _migrate(description: dict[str, Any]) -> dict[str, Any]:
 def _is_valid(description: dict[str, Any]) -> bool:
     """Return whether a parsed pack.json has the required keys, with values of the right types."""
     shards = description.get("shards", {"train": {}, "val": {}})  # An unfinished pack has none.
-    texts = ("val_origin", "content", "shrunk_before")
+    texts = ("val_origin", "content", "shrunk_before", "group_column")
     return (
         {"fingerprint", "mirror", "long_side"} <= description.keys()
         and isinstance(description.get("classes"), list)
@@ -127,6 +128,7 @@ def _read_split(folder: Path, description: dict[str, Any], split: str) -> ImageS
         store,
         groups=arrays.get("groups"),
         grouped_by=description["grouped_by"] or "",
+        group_column=description["group_column"],
         groups_are_recorded=description["grouped_by"] is not None,
     )
 
