@@ -26,6 +26,7 @@ from hvdarts.models.provenance import BY_NAME, HELD_OUT, NO_GROUPS, HeldOutImage
 from hvdarts.utils.errors import UsageError
 
 SPOT_CHECKED_IMAGES = 1024
+_GROUPS = "groups of related images"
 
 
 def _is_packed(source: ImageSource) -> bool:
@@ -51,7 +52,7 @@ def _has_same_pixels(packed: ImageSource, current: ImageSource, index: ListingIn
 
 def _has_same_groups(packed: ImageSource, current: ImageSource) -> bool:
     groups = [np.zeros(len(s)) if s.groups is None else s.groups for s in (packed, current)]
-    return np.array_equal(*groups)
+    return np.array_equal(groups[0], groups[1])
 
 
 def _changed_part(
@@ -75,7 +76,7 @@ def _changed_part(
     checks_pixels = pack.partial_hash and not dataset.needs_pack
     for split, source in packed.items():
         if checks_groups and not _has_same_groups(source, current[split]):
-            return "groups of related images"
+            return _GROUPS
         if checks_pixels and not _has_same_pixels(source, current[split], index):
             return "test images' pixels" if split == "test" else "pixels"
     return None
@@ -116,7 +117,9 @@ def describe_staleness(paths: DataPaths, *sources: ImageSource) -> str | None:
         part = _changed_part(detected, pack, source_paths(), paths.group_by != NO_GROUPS)
     except UsageError as error:
         return f"its source can no longer be read as it was packed ({str(error).rstrip('.')})"
-    return part and f"it differs from its source, {source_paths()}, in its {part}"
+    if part == _GROUPS:
+        return f"it lacks the {part} that its source, {source_paths()}, has"
+    return part and f"its source, {source_paths()}, has changed in its {part} since it was packed"
 
 
 def require_current_pack(paths: DataPaths, accepted: bool, *sources: ImageSource) -> list[str]:
