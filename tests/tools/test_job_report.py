@@ -22,6 +22,7 @@ def report_folder(tmp_path, monkeypatch):
 
 def launch(command):
     """Start `command` as a study starts a run, and return how it ended."""
+    Path("report").mkdir()
     with open("output.txt", "wb") as output:
         return launch_and_wait(
             command, {}, output, Path("report"), StopRequests(None, None), lambda: None
