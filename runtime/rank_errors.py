@@ -17,17 +17,18 @@ def synchronised_errors(world: World) -> Iterator[None]:
     Only errors that the user can fix, such as a missing file, are passed on to the other ranks. Any
     other exception is raised only where it occurred. The block must not call collectives.
     """
-    message = None
+    message, cause = None, None
     try:
         yield
     except Exception as error:
-        message = explain_error(error)
+        message, cause = explain_error(error), error
         if message is None:
             raise
     messages = world.gather(message)
     for rank, text in enumerate(messages):
         if text is not None:
-            raise SharedError(text if rank == 0 or all(messages) else f"On rank {rank}: {text}")
+            where = "" if rank == 0 or all(messages) else f"On rank {rank}: "
+            raise SharedError(where + text) from cause
 
 
 def run_on_rank_0(world: World, action: Callable[[], T]) -> T:

@@ -13,6 +13,7 @@ from hvdarts.inference.options import InferOptions
 from hvdarts.inference.scoring import open_split_to_score, score_split
 from hvdarts.inference.session import InferenceContext
 from hvdarts.inference.trained_model import TrainedModel
+from hvdarts.loaders.sets.leakage import LeakageError
 from hvdarts.models.files.loading import StoredNetwork
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import FINAL_SCORE_FILE, read_final_score
@@ -133,4 +134,6 @@ def score_test_split(
     except SharedError as error:
         folder.log.warn(f"The test split was not scored; the same command tries again. {error}")
         job_report.record_scoring_error(str(error))
+        if world.is_main and isinstance(error.__cause__, LeakageError):
+            (folder.path / FINAL_SCORE_FILE).unlink(missing_ok=True)  # No table may show it again.
     return True

@@ -50,6 +50,10 @@ _ONE_SPLIT = (
 )
 
 
+class LeakageError(UsageError):
+    """A score would be false, because its images are related to those that made the network."""
+
+
 def is_imagenet_size(classes: int, training_images: int) -> bool:
     """Return whether these are the counts of ImageNet's official training split.
 
@@ -63,8 +67,8 @@ def _examples(source: ImageSource, mask: np.ndarray) -> str:
 
 
 def _leakage_error(description: str, source: ImageSource, mask: np.ndarray, fix: str) -> UsageError:
-    """Return the UsageError that says the images in `mask` were used in training or a search."""
-    return UsageError(
+    """Return the error that says the images in `mask` were used in training or a search."""
+    return LeakageError(
         f"The {description} include some that trained this network or guided its search "
         f"({_examples(source, mask)}), so their score would be false. {fix}"
     )
@@ -75,7 +79,7 @@ def _require_not_from_imagenet(source: ImageSource, description: str) -> None:
     names = source.encoded_names()
     mask = np.array([bool(_IMAGENET_TRAINING_NAME.search(name)) for name in names])
     if mask.any():
-        raise UsageError(
+        raise LeakageError(
             f"The {description} include ImageNet's training images ({_examples(source, mask)}), "
             "which this network's pretrained weights have learnt, so their score would be false. "
             "Give other images as --val-dir, such as ImageNet's own validation images, or train "
@@ -137,11 +141,11 @@ def remove_leaked(
         raise _leakage_error(description, source, copies, fix)
     if leaked.sum() > allowed:
         fix = _GROUPS_HELD_OUT if held_out else "Keep each group in one split (see hvdarts check)."
-        raise UsageError(
+        raise LeakageError(
             f"{leaked.sum():,} of the {len(source):,} {description} are in the same groups as "
             f"training images, by {source.grouped_by} ({_examples(source, leaked)}), so their "
             f"score would be false. {fix} If the images of a group are not related, pass "
-            "--group-by none."
+            "--group-by none to a new run, or to infer.py."
         )
     relation = "their copies" if (leaked == copies).all() else "their copies or groups"
     return split_by_mask(source, leaked)[0].with_notes(

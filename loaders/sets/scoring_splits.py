@@ -23,7 +23,12 @@ from hvdarts.loaders.sets.groups import shares_group
 from hvdarts.loaders.sets.hashing import identify_images, is_among, with_hashes
 from hvdarts.loaders.sets.held_out import find_held_out, split_by_mask
 from hvdarts.loaders.sets.layouts.base import DetectedLayout
-from hvdarts.loaders.sets.leakage import MAX_LEAKED_SHARE, is_imagenet_size, remove_leaked
+from hvdarts.loaders.sets.leakage import (
+    MAX_LEAKED_SHARE,
+    LeakageError,
+    is_imagenet_size,
+    remove_leaked,
+)
 from hvdarts.loaders.sets.legacy_splits import legacy_safe_pack_validation, require_not_legacy_data
 from hvdarts.loaders.sets.subsets import select_classes
 from hvdarts.models.errors import WarningText
@@ -262,10 +267,11 @@ def _without_validation_images(
             val = val.select(np.flatnonzero(is_among(val, run.splits.chose)))
             related = shares_group(test, val) & ~validated
     if related.sum() > max(MAX_LEAKED_SHARE * len(test), 1):
-        raise UsageError(
+        raise LeakageError(
             f"{related.sum():,} of the {len(test):,} {description} are in the same groups as "
             f"validation images, by {test.grouped_by}. Keep each group in one split (see hvdarts "
-            "check). If the images of a group are not related, pass --group-by none."
+            "check). If the images of a group are not related, pass --group-by none to a new "
+            "run, or to infer.py."
         )
     validated |= related
     if not validated.any():

@@ -422,3 +422,14 @@ def test_stale_pack_is_neither_scored_nor_resumed(capsys):
     resume = "--resume", "r", "--data", "p", "--epochs", 2
     assert "out of date" in error_message_of(capsys, train.main, *resume)
     assert "used as it is" in score(file, "--data", "p", "--accept-changed-data")["notes"][-1]
+
+
+def test_a_test_score_is_withdrawn_if_its_split_leaks_but_not_if_it_is_unreadable():
+    write_split_dataset("d"), write_class_folders("d/test", 3, 2)
+    train_one_epoch("r", "d")
+    os.rename("d/test/ant", "d/test/unknown")
+    train_one_epoch("r", "d")
+    assert Path("r/test.json").exists()
+    shutil.rmtree("d/test"), shutil.copytree("d/train", "d/test")
+    train_one_epoch("r", "d")
+    assert not Path("r/test.json").exists()
