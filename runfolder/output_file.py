@@ -63,7 +63,8 @@ class OutputFile:
         if not self.overwrite:
             raise UsageError(
                 f"{path} exists, and is not an unchanged {self.kind} file that hvdarts has a "
-                f"record of writing. Choose another {flag}, or pass --overwrite to replace it."
+                f"record of writing. Move it away, choose another {flag}, or pass --overwrite to "
+                "replace it."
             )
 
     def _is_input(self, path: Path) -> bool:

@@ -162,4 +162,6 @@ def check_data(
             problems += 1
     duplicates = [*_find_duplicates(splits, hashes), *_find_shared_groups(splits)]
     log.notes(duplicates)
+    if duplicates:
+        log.info("Keep each image, and each group of related images, in one split.")
     return problems + len(duplicates)

@@ -14,7 +14,7 @@ from hvdarts.loaders.labels.tables import LabelEntry, read_column, read_headings
 from hvdarts.utils.errors import UsageError
 
 # What images are often grouped by, with the larger kinds of group first.
-GROUP_WORDS = ("patient", "subject", "case", "lesion", "video", "clip", "group")
+GROUP_WORDS = ("patient", "subject", "participant", "case", "lesion", "video", "clip", "group")
 _ID_SUFFIXES = ("id", "uid", "no", "nr", "number", "name", "")
 
 

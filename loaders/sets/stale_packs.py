@@ -130,7 +130,8 @@ def require_current_pack(paths: DataPaths, accepted: bool, *sources: ImageSource
     stale = describe_staleness(paths, *sources)
     if stale and not accepted:
         raise UsageError(
-            f"The pack {paths.data} is out of date: {stale}. Pack the data again; to use the pack "
-            "as it is, add --accept-changed-data."
+            f"The pack {paths.data} is out of date: {stale}. Pack the data again, into a new "
+            "folder if training or validation images were added, removed or relabelled. To use the "
+            "pack as it is, add --accept-changed-data."
         )
     return [f"The pack is used as it is, although {stale}."] if stale else []

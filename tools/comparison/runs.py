@@ -230,7 +230,10 @@ def _read_without_checkpoint(folder: Path) -> RunSummary:
     config, status = folder / "config.toml", read_status(folder)
     has_cell = (folder / GENOTYPE_FILE).is_file()
     if not (config.is_file() and (has_cell or "state" in status)):
-        raise UsageError(f"{folder} is not a run folder of hvdarts. Leave it out.")
+        raise UsageError(
+            f"{folder} is not a run folder of hvdarts. Leave it out; if it is a study, give its "
+            f"runs as {folder}/*/train-*"
+        )
     options_type = SearchOptions if "method" in load_toml(config) else TrainOptions
     try:
         options = options_type.resolved_type()(**read_config(options_type, config))

@@ -74,7 +74,8 @@ def _require_one_level(folders: Collection[FolderLevels], root: Path) -> None:
             f"The folders in {root} ({join_first(sorted(outer))}) hold folders, such as "
             f"{'/'.join(first)}. Say which is the class with --class-folders: outer ({first[0]}), "
             f"inner ({first[1]}) or both ({'/'.join(first)}). With outer, the images of each inner "
-            "folder are held out together, unless you add --group-by none."
+            "folder are held out together, unless you add --group-by none. With inner, add "
+            "--group-by folder if each outer folder holds related images, such as a patient's."
         )
 
 
