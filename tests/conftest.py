@@ -9,7 +9,6 @@ from contextlib import closing
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from hypothesis.internal.conjecture import providers
 
 from tests.support import TINY, TwoRanks, train_in_process, write_photos
 
@@ -26,9 +25,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# hypothesis would also draw the literals in every module that is loaded. Collecting them takes 20 s
-# in each process, and makes the examples depend on which tests ran before.
-providers.is_local_module_file = lambda path: False
 
 
 def pytest_configure(config):
