@@ -238,6 +238,7 @@ def test_tables_are_read_whatever_their_delimiter_title_and_encoding(text, encod
     st.sampled_from(["", "path,label\n", "a.jpg 1\n"]), st.text('a.jpg1,; "\n\r\0\t#é') | st.text()
 )
 def test_arbitrary_text_gives_entries_or_a_usage_error(start, text):
+    Path("t.csv").unlink(missing_ok=True)  # On ext4, rewriting a file waits for the disk.
     Path("t.csv").write_bytes((start + text).encode())
     for read in (read_table, read_labelled_list):
         try:

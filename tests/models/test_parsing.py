@@ -29,6 +29,7 @@ SMALL_FIELDS = {
 
 
 def from_file(text, name="cell.txt", pick=""):
+    Path(name).unlink(missing_ok=True)  # On ext4, rewriting a file waits for the disk.
     Path(name).write_text(text)
     return resolve_arch(name + pick)
 

@@ -65,6 +65,7 @@ def test_space_file_gives_each_edge_the_candidates_that_it_lists(data, nodes, en
             if listed:
                 lines.append(f"{source}-{node + 2} = {listed}")
             expected.append(" ".join(listed or default))
+    Path("s.toml").unlink(missing_ok=True)  # On ext4, rewriting a file waits for the disk.
     Path("s.toml").write_bytes("\r\n".join(lines).encode(encoding))
     assert space_options("s.toml", 4)["edges"] == tuple(expected)
 
