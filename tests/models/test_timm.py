@@ -69,6 +69,7 @@ def test_a_stored_name_cannot_point_to_a_hub():
         timm_config("timm/hf-hub:timm/resnet18.a1_in1k")
 
 
+@pytest.mark.slow
 def test_pretrained_weights_come_with_their_preprocessing(weights, photos, monkeypatch, capsys):
     flags = [
         *QUICK[2:],
