@@ -60,6 +60,7 @@ def assert_launchers_agree(photos, runners):
     assert_each_epoch_once("moved", 1)
 
 
+@pytest.mark.slow
 def test_horovodrun_matches_torchrun_and_resumes_its_run(photos, two_ranks):
     torchrun = partial(run_many, 2, launcher="torchrun")
     assert_launchers_agree(photos, {"torchrun": torchrun, "horovodrun": two_ranks})

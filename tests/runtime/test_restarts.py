@@ -125,6 +125,7 @@ def assert_each_sample_once(steps_by_attempt, epochs):
     assert_each_epoch_once("run", epochs)
 
 
+@pytest.mark.slow
 def test_an_elastic_run_restarts_on_two_nodes_when_one_joins_and_loses_no_step(photos):
     epochs = 3
     flags = [*PER_WORKER, "--data", photos, "--epochs", epochs, "--save", "run", "--layers", 1]

@@ -58,6 +58,7 @@ def test_search_dry_run_estimates_all_epochs_and_writes_nothing(photos, capsys):
     assert "for 50 epoch(s)" in capsys.readouterr().out and not os.listdir()
 
 
+@pytest.mark.slow
 def test_command_suggested_for_a_small_data_set_runs(photos, capsys):
     flags = ["--data", photos, "--batch-size", 2, "--image-size", 32, "--no-cuda"]
     assert train.main(as_args(*flags, "--time-limit", "0s")) == 0
