@@ -23,6 +23,11 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES) and not is_clutter(name)
 
 
+def without_image_suffix(name: str) -> str:
+    """Return `name` without its extension, if that is an image's."""
+    return name.rpartition(".")[0] if is_image(name) else name
+
+
 def list_folder(folder: Path) -> list[bytes]:
     """List `folder`, and return three byte strings of sorted, zero-terminated names.
 

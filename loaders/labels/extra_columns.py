@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from hvdarts.loaders.files.listing import is_image
+from hvdarts.loaders.files.listing import without_image_suffix
 from hvdarts.loaders.files.source import ExtraColumns, NameList
 from hvdarts.loaders.labels.spellings import normalise_name
 from hvdarts.loaders.labels.tables import LabelEntry, read_column, read_headings
@@ -45,8 +45,7 @@ def columns_of_rows(path: Path, entries: Sequence[LabelEntry]) -> ExtraColumns:
 
 
 def _without_suffix(name: str) -> str:
-    name = normalise_name(posixpath.normpath(name))
-    return name.rpartition(".")[0] if is_image(name) else name
+    return without_image_suffix(normalise_name(posixpath.normpath(name)))
 
 
 def columns_by_name(path: Path, names: NameList, root: Path, must_match: bool) -> ExtraColumns:

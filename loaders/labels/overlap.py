@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdarts.loaders.files.index import ListingIndex
-from hvdarts.loaders.files.listing import is_image
+from hvdarts.loaders.files.listing import without_image_suffix
 from hvdarts.loaders.files.source import SPLIT_NAMES, ImageSource
 from hvdarts.loaders.labels.listed_images import make_image_finder
 from hvdarts.loaders.labels.spellings import normalise_name
@@ -32,8 +32,7 @@ class ListedSplit(NamedTuple):
 
 
 def _stem(entry: LabelEntry) -> str:
-    name = normalise_name(entry.name.rpartition("/")[2])
-    return name.rpartition(".")[0] if is_image(name) else name
+    return without_image_suffix(normalise_name(entry.name.rpartition("/")[2]))
 
 
 def _file_identities(

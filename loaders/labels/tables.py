@@ -282,7 +282,7 @@ def prediction_heading(path: Path) -> str | None:
     """
     headings = _read_headings(path)
     predicted = next(filter(_PREDICTION_HEADING.fullmatch, headings), None)
-    if predicted and len(headings) > 2 and _find_columns(headings)[1] is not None:
+    if predicted and len(headings) > 2 and has_label_heading(headings):
         return None
     if predicted in headings[:2]:
         return predicted
@@ -313,7 +313,7 @@ def predictions_error(path: Path) -> UsageError:
 def is_label_table(path: Path) -> bool:
     """Return whether a table holds class labels, as opposed to captions or other metadata."""
     headings = _read_headings(path)
-    if _find_columns(headings)[1] is not None:
+    if has_label_heading(headings):
         return True
     table_format = None if _is_json_lines(path) else _detect_format(path, _read_table_start(path))
     if table_format is None or _CAPTION_HEADINGS.intersection(headings):
