@@ -6,6 +6,7 @@ removed from the validation and test splits.
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -50,7 +51,7 @@ class ScoringSplit:
     held_out: bool = False  # hvdarts held the images out of the training split.
     chose_epoch: bool = False  # They are the validation images, which selected the best epoch.
 
-    @property
+    @cached_property
     def identity(self) -> str:
         """A hash of the images' contents and class names. It is empty for a training split."""
         return "" if self.source.hashes is None else identify_images(self.source)
