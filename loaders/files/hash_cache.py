@@ -48,7 +48,7 @@ def _look_up(table: np.ndarray, signatures: np.ndarray) -> np.ndarray:
     hashes = np.zeros((len(signatures), 2), np.int64)
     if len(table):
         keys, first_rows = np.unique(table[:, 0], return_index=True)
-        order = np.argsort(signatures)  # A search for sorted values is several times as fast.
+        order = np.argsort(signatures)  # Sorted queries read `keys` in order.
         positions = np.searchsorted(keys, signatures[order]).clip(max=len(keys) - 1)
         found = keys[positions] == signatures[order]
         hashes[order[found]] = table[first_rows[positions[found]], 1:]

@@ -116,7 +116,7 @@ def _indices_of(values: np.ndarray, wanted: ImageHashes) -> np.ndarray:
     if not len(wanted):
         return np.zeros(0, np.int64)
     positions = np.searchsorted(wanted, values).clip(max=len(wanted) - 1)
-    return np.flatnonzero(wanted[positions] == values)  # Ten times as fast as np.isin.
+    return np.flatnonzero(wanted[positions] == values)  # np.isin would sort `values` too.
 
 
 def repeated_hashes(hashes: ImageHashes) -> ImageHashes:
