@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hvdarts.models.errors import ModelError
 from hvdarts.models.folding import fold_batch_norm
+from hvdarts.models.half_precision import halve_module_weights
 from hvdarts.models.networks import Network
 
 
@@ -23,13 +24,16 @@ class LogitsOnly(nn.Module):
         return self.network(images)[0]
 
 
-def export_program(network: Network) -> torch.export.ExportedProgram:
+def export_program(network: Network, fp16: bool = False) -> torch.export.ExportedProgram:
     """Return a network as a torch.export program that accepts any batch size.
 
-    BatchNorm layers are first folded into the convolutions, in a copy of the network.
+    BatchNorm layers are first folded into the convolutions, in a copy of the network. With `fp16`,
+    the program stores its weights in fp16.
     """
     size = network.spec.image_size
     module = LogitsOnly(fold_batch_norm(network).to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
+    if fp16:
+        halve_module_weights(module)
     shapes = {"images": {0: torch.export.Dim.DYNAMIC}}
     return torch.export.export(module, (torch.zeros(2, 3, size, size),), dynamic_shapes=shapes)
 

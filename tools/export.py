@@ -23,6 +23,7 @@ from hvdarts.models.exporting import LogitsOnly, export_program, require_onnx, t
 from hvdarts.models.files.loading import load_network, split_key
 from hvdarts.models.files.storage import FORMAT_VERSION, METADATA_KEY, onnx_session
 from hvdarts.models.folding import without_auxiliary_head
+from hvdarts.models.half_precision import halve_onnx_weights, to_half_if_safe
 from hvdarts.models.networks import Network
 from hvdarts.models.ops.user_operation import describe_error
 from hvdarts.runfolder.output_file import OutputFile
@@ -31,7 +32,8 @@ from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import OptionParser, option
 
-TOLERANCE = 1e-4  # On logits, relative to their size where that is above 1.
+# The largest error in the logits, relative to their size where that is above 1.
+TOLERANCE, FP16_TOLERANCE = 1e-4, 2e-2
 Runner = Callable[[Tensor], Tensor]
 
 
@@ -39,6 +41,7 @@ Runner = Callable[[Tensor], Tensor]
 class ExportOptions:
     output: str | None = option(None, "Ends in .onnx, .pt2 or .safetensors.", metavar="FILE")
     overwrite: bool = option(False, OVERWRITE_HELP)
+    fp16: bool = option(False, "Store the weights in half the space, and still compute in fp32.")
     arch: str | None = option(None, "The cell, for a checkpoint from another program.")
     operations: str | None = option(
         None, "The network's user-defined operations.", metavar="FILE.py"
@@ -51,7 +54,7 @@ class ExportOptions:
     std: tuple[float, ...] = option((), "The RGB standard deviation, likewise.", above=0)
 
 
-def write_onnx(network: Network, description: str, path: Path) -> Runner:
+def write_onnx(network: Network, description: str, path: Path, fp16: bool) -> Runner:
     """Write `network` as ONNX with a dynamic batch size; return a function that runs the file.
 
     `description` is JSON that is stored in the file's metadata.
@@ -64,26 +67,31 @@ def write_onnx(network: Network, description: str, path: Path) -> Runner:
         value.shape = type(value.shape)(["batch", *value.shape[1:]])
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with paths of this machine.
-    exported.save(path, external_data=False)
+    proto = exported.model_proto
+    if fp16:
+        halve_onnx_weights(proto.graph)
+    path.write_bytes(proto.SerializeToString())
     session = onnx_session(path.read_bytes())
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
 
-def write_pt2(network: Network, description: str, path: Path) -> Runner:
+def write_pt2(network: Network, description: str, path: Path, fp16: bool) -> Runner:
     """Save `network` to `path` with torch.export; return the module loaded back from that file."""
-    program = export_program(network)
+    program = export_program(network, fp16)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     torch.export.save(program, path, extra_files={METADATA_KEY: description})
     return torch.export.load(path).module()
 
 
-def write_safetensors(network: Network, description: str, path: Path) -> Runner:
+def write_safetensors(network: Network, description: str, path: Path, fp16: bool) -> Runner:
     """Write the weights as a safetensors file, and return the network loaded back from the file.
 
     BatchNorm is not folded into the convolutions, so that the file can also be fine-tuned.
     """
     state = without_auxiliary_head(network).state_dict()
+    if fp16:
+        state = {key: to_half_if_safe(value) for key, value in state.items()}
     save_file(
         {key: value.contiguous() for key, value in state.items()}, path, {METADATA_KEY: description}
     )
@@ -141,14 +149,14 @@ def largest_difference(network: Network, exported: Runner) -> float:
     return float(torch.stack(differences).max())
 
 
-def _write(network: Network, description: str, path: Path) -> Runner:
+def _write(network: Network, description: str, path: Path, fp16: bool) -> Runner:
     """Export `network` to `path`, and return a function that runs the exported model on images.
 
     The suffix of `path` selects the format. If torch cannot trace a user-defined operation, raise a
     UsageError that says what to change.
     """
     try:
-        return WRITERS[path.suffix](network, description, path)
+        return WRITERS[path.suffix](network, description, path, fp16)
     except Exception as error:
         operations = network.spec.operations
         if not operations or isinstance(error, OSError) or explain_error(error):
@@ -184,12 +192,13 @@ def export(checkpoint: str, output: Path, options: ExportOptions) -> None:
         print(printable(note))
     network = trained.stored.build()
     with file.staged() as partial, warnings.catch_warnings(action="ignore"):
-        exported = _write(network, export_metadata(trained), partial)
+        exported = _write(network, export_metadata(trained), partial, options.fp16)
         difference = largest_difference(network, exported)
-        if not difference <= TOLERANCE:  # Also true for NaN.
+        if not difference <= (FP16_TOLERANCE if options.fp16 else TOLERANCE):  # Also true for NaN.
+            remedy = "leave out --fp16" if options.fp16 else "try another format"
             message = (
                 f"The export's logits differ from those of {checkpoint} by {difference:.2g}, "
-                "so it was not kept. Check that the weights are finite, or try another format."
+                f"so it was not kept. Check that the weights are finite, or {remedy}."
             )
             if network.is_stochastic:
                 message += " ONNX cannot repeat an operation that is random in evaluation."

@@ -9,6 +9,8 @@ import torch
 
 from hvdarts import infer
 from hvdarts.models import load_network
+from hvdarts.models.files.storage import onnx_session
+from hvdarts.models.half_precision import to_half_if_safe
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.tools import export
 from tests.support import (
@@ -53,6 +55,35 @@ def test_exports_work_without_hvdarts(trained, photos, capsys):
         labels.append(capsys.readouterr().out.strip().rpartition(": ")[2])
     output = run([sys.executable, "-I", ROOT / "tests/tools/standalone.py", "darts", "every", jpeg])
     assert output.splitlines()[-2:] == labels
+
+
+@pytest.mark.parametrize(
+    "suffix",
+    ["safetensors", *(pytest.param(name, marks=pytest.mark.slow) for name in ("onnx", "pt2"))],
+)
+def test_fp16_export_saves_two_bytes_a_weight_and_computes_in_fp32(photos, suffix):
+    flags = ["--init-channels", 48, "--max-steps", 1, "--save", "run"]
+    train_in_process(*TINY, "--data", photos, *flags)
+    source, full, half = "run/checkpoint.pth.tar", Path(f"full.{suffix}"), Path(f"half.{suffix}")
+    assert export.main(as_args(source, "--output", full)) == 0
+    assert export.main(as_args(source, "--output", half, "--fp16")) == 0
+    network, images = load_network(source), torch.randn(2, 3, 32, 32)
+    weights = sum(weight.numel() for weight in network.parameters() if weight.ndim > 1)
+    saved_share = 0.7 if suffix == "pt2" else 0.95  # A .pt2 file describes each cast at length.
+    assert full.stat().st_size - half.stat().st_size > saved_share * 2 * weights
+    if suffix == "onnx":
+        (outputs,) = onnx_session(half.read_bytes()).run(None, {"images": images.numpy()})
+        logits = torch.from_numpy(outputs)
+    elif suffix == "pt2":
+        logits = torch.export.load(half).module()(images)
+    else:
+        logits = load_network(half)(images)[0]
+    torch.testing.assert_close(logits, network(images)[0], rtol=0, atol=2e-3)
+
+
+def test_fp16_leaves_statistics_and_huge_weights_in_fp32():
+    tensors = torch.ones(2, 2), torch.full((2,), 1e-9), torch.full((2, 2), 1e5)
+    assert [to_half_if_safe(tensor).element_size() for tensor in tensors] == [2, 4, 4]
 
 
 def test_export_whose_logits_differ_is_not_kept(trained, capsys):
