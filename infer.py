@@ -1,6 +1,7 @@
 """Score a checkpoint on labelled data, or label images with it. It also runs under horovodrun.
 
 python infer.py --checkpoint runs/x/model_best.pth.tar --data /imagenet --output score.json
+python infer.py --checkpoint runs/x/model_best.pth.tar --data photos --output review.html
 python infer.py --checkpoint runs/x/model_best.pth.tar cat.jpg album/ --output labels.csv
 """
 
@@ -8,7 +9,7 @@ import os
 import sys
 from dataclasses import replace
 
-from hvdarts.inference.options import RETIRED, InferOptions
+from hvdarts.inference.options import RETIRED, REVIEW_SUFFIXES, InferOptions
 from hvdarts.runtime.exits import SharedError, parse_flags, run_command
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.utils.options import OptionParser
@@ -28,7 +29,7 @@ def check_mode(options: InferOptions, images: list[str]) -> None:
         raise SharedError(
             "--features is for images. Name them, or their folder, in place of --data."
         )
-    suffixes = (".csv", ".jsonl") if images else (".json",)
+    suffixes = (".csv", ".jsonl") if images else (".json", *REVIEW_SUFFIXES)
     if options.output and not options.output.lower().endswith(suffixes):
         raise SharedError(f"--output {options.output} must end in {' or '.join(suffixes)} here.")
     if options.features and not options.features.endswith(".npy"):

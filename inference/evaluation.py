@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hvdarts.exchange.world import World
-from hvdarts.inference.loss import NetworkOutputs, batch_metrics, summed_loss
+from hvdarts.inference.loss import NetworkOutputs, batch_metrics, summed_loss, top_predictions
 from hvdarts.loaders.batches.augment import Augmenter
 from hvdarts.loaders.batches.loader import BatchLoader
 from hvdarts.loaders.batches.sampler import evaluation_rounds
@@ -110,8 +111,7 @@ def _count_by_class(counts: Tensor, logits: Tensor, labels: Tensor) -> None:
 
     Row 0 counts correct top-1 predictions, and row 1 counts images. This does not wait for the GPU.
     """
-    # topk rather than argmax, so that ties break as they do in `batch_metrics`.
-    predictions = logits.topk(min(5, logits.shape[1])).indices[:, 0]
+    predictions = top_predictions(logits)[:, 0]
     increments = torch.stack([predictions == labels, labels != DAMAGED_LABEL])
     counts.index_add_(1, labels.clamp_min(0), increments.to(counts.dtype))
 
@@ -132,13 +132,14 @@ class Evaluator:
         self,
         network: Callable[[Tensor], NetworkOutputs],
         after_round: AfterRound = lambda done, total: False,
-        observe: Callable[[Tensor, Tensor], None] = lambda logits, labels: None,
+        observe: Callable[[np.ndarray, Tensor, Tensor], None] | None = None,
     ) -> Score | None:
         """Return the accuracy and loss of `network` on the whole split. All ranks must call this.
 
-        The network must be in evaluation mode. `observe` receives each batch's logits and labels.
-        `after_round(done, total)` is called after each batch, and can return True to stop early.
-        The result is None after an early stop, a storage failure or too many unreadable images.
+        The network must be in evaluation mode. `observe` receives each batch's image indices,
+        logits and labels. `after_round(done, total)` is called after each batch, and can return
+        True to stop early. The result is None after an early stop, a storage failure or too many
+        unreadable images.
         """
         world, split = self.world, self.split
         images, classes = len(self.ledger.sources[split]), len(self.ledger.sources[split].classes)
@@ -157,7 +158,8 @@ class Evaluator:
                     logits, _ = network(self.augmenter(batch.images))
                 sums += batch_metrics(summed_loss(logits, batch.labels), logits, batch.labels)
                 _count_by_class(by_class, logits, batch.labels)
-                observe(logits, batch.labels)
+                if observe:
+                    observe(indices, logits, batch.labels)
             flags = [
                 after_round(done, len(rounds)),
                 len(self.ledger.pending),

@@ -56,11 +56,19 @@ class SmoothedCrossEntropy:
         return loss
 
 
+def top_predictions(logits: Tensor) -> Tensor:
+    """Return each image's five most likely classes, best first.
+
+    Every metric uses this function, so that all of them break ties in the same way.
+    """
+    return logits.detach().topk(min(5, logits.shape[1])).indices
+
+
 def batch_metrics(loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     """Return a batch's loss, top-1 hits, top-5 hits and image count as one float64 tensor.
 
     This does not synchronise with the device.
     """
-    hits = logits.detach().topk(min(5, logits.shape[1])).indices == labels[:, None]
+    hits = top_predictions(logits) == labels[:, None]
     sums = (loss.detach(), hits[:, 0].sum(), hits.sum(), (labels != DAMAGED_LABEL).sum())
     return torch.stack([value.double() for value in sums])

@@ -6,6 +6,8 @@ from hvdarts.config.options import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE, DataOptions, 
 from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import option
 
+REVIEW_SUFFIXES = (".html", ".csv")
+
 
 @dataclass(frozen=True, kw_only=True)
 class InferOnlyOptions:
@@ -52,7 +54,9 @@ class InferOnlyOptions:
         "Default: on for labelling images, off for scoring --data.",
     )
     output: str | None = option(
-        None, "The file to write: .json for a score, .csv or .jsonl for predictions.",
+        None,
+        "The file to write. With --data: .json for the score, .html for a page of the mistakes, or "
+        ".csv for every image's prediction. With images to label: .csv or .jsonl.",
         section="results", metavar="FILE",
     )  # fmt: skip
     overwrite: bool = option(False, OVERWRITE_HELP)
@@ -72,6 +76,11 @@ class InferOnlyOptions:
 @dataclass(frozen=True, kw_only=True)
 class InferOptions(MachineOptions, DataOptions, InferOnlyOptions):
     """All options of infer.py."""
+
+    @property
+    def writes_review(self) -> bool:
+        """Whether --output names a review of the predictions, when --data is scored."""
+        return (self.output or "").lower().endswith(REVIEW_SUFFIXES)
 
 
 # Flags of the original DARTS test scripts that infer.py rejects, each with what to do instead.

@@ -2,22 +2,21 @@
 
 import json
 import math
-from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hvdarts.exchange.world import World
 from hvdarts.inference.evaluation import AfterRound, Evaluator, Score
 from hvdarts.inference.options import InferOptions
+from hvdarts.inference.predictions import PredictionRecorder, Predictions
+from hvdarts.inference.review import review_page, write_review_table
 from hvdarts.inference.session import InferenceContext, output_files
 from hvdarts.inference.trained_model import TrainedModel
-from hvdarts.loaders.batches.worker import DAMAGED_LABEL
 from hvdarts.loaders.files.index import ListingIndex
 from hvdarts.loaders.files.source import SPLIT_NAMES, Dataset, ImageSource
 from hvdarts.loaders.labels.classes import match_classes
@@ -28,13 +27,12 @@ from hvdarts.loaders.sets.stale_packs import require_current_pack
 from hvdarts.loaders.sets.subsets import choose_classes, select_classes
 from hvdarts.models.provenance import BY_RANK
 from hvdarts.runfolder.damage import DamagedImageTracker
+from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
 from hvdarts.runtime.shared_data import data_paths, open_on_all_ranks, require_same_data
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import flag_name, format_value
-
-MAX_CONFUSED_PAIRS = 10  # --per-class lists this many pairs of confused classes.
 
 
 def _paths_as_in_training(options: InferOptions, trained: TrainedModel) -> DataPaths:
@@ -116,34 +114,21 @@ def _mask_absent_classes(
     network.register_forward_hook(lambda _, __, out: (out[0].masked_fill(absent, -1e30), out[1]))
 
 
-def _per_class_report(pairs: Counter[tuple[int, int]], labels: list[str]) -> dict[str, Any]:
-    """Return the per-class accuracies and the most confused pairs of classes.
+class ScoredSplit(NamedTuple):
+    """The result of scoring one split."""
 
-    `pairs` counts the images for each pair of true and predicted class.
-    """
-    totals: Counter[int] = Counter()
-    for (truth, _), count in pairs.items():
-        totals[truth] += count
-    wrong = sorted((-count, pair) for pair, count in pairs.items() if pair[0] != pair[1])
-    return {
-        "per_class": [
-            {"label": labels[i], "top1": 100 * pairs[i, i] / total, "images": total}
-            for i, total in sorted(totals.items())
-        ],
-        "confused": [
-            {"label": labels[truth], "taken_for": labels[guess], "images": -count}
-            for count, (truth, guess) in wrong[:MAX_CONFUSED_PAIRS]
-        ],
-    }
+    score: Score
+    details: dict[str, Any]  # The content of a JSON file.
+    predictions: Predictions | None  # Only on rank 0, and only for --per-class or a review.
 
 
 def score_split(
     session: InferenceContext, scored: ScoringSplit, after_round: AfterRound
-) -> tuple[Score, dict[str, Any]] | None:
+) -> ScoredSplit | None:
     """Compute the trained network's accuracy and loss on the data split `scored`.
 
-    Returns the Score, and a more detailed dict to write as JSON. `after_round` is called after each
-    batch. If it returns True, scoring stops early and the result is None. All ranks must call this.
+    `after_round` is called after each batch. If it returns True, scoring stops early and the result
+    is None. All ranks must call this.
     """
     options, world, log, source = session.options, session.world, session.log, scored.source
     with synchronised_errors(world):
@@ -153,23 +138,18 @@ def score_split(
     if options.outputs == "present":
         _mask_absent_classes(network, source, session.machine.device)
     ledger = DamagedImageTracker({options.split: source}, options.max_damaged, log)
-    pairs: Counter[tuple[int, int]] = Counter()
+    recorder = PredictionRecorder() if options.per_class or options.writes_review else None
 
     def after_batch(done: int, total: int) -> bool:
         session.watchdog.expect("scoring")
         log.progress("scoring", done, total, f"batch {done:,} of {total:,}")
         return after_round(done, total)
 
-    def observe(logits: Tensor, labels: Tensor) -> None:
-        if options.per_class:
-            guesses = zip(labels.tolist(), logits.argmax(1).tolist(), strict=True)
-            pairs.update(pair for pair in guesses if pair[0] != DAMAGED_LABEL)
-
     evaluator = Evaluator(
         world, loader, session.augmenter, ledger, session.batch_size, options.split
     )
     with closing(loader):
-        split_score = evaluator.score(network, after_batch, observe)
+        split_score = evaluator.score(network, after_batch, recorder.add if recorder else None)
     log.close_bar()
     if split_score is None:
         data_error = ledger.stop_reason(world)
@@ -191,9 +171,12 @@ def score_split(
     notes = [*session.trained.notes, *source.notes]
     if notes:
         result["notes"] = notes
-    if options.per_class:
+    predictions = None
+    if recorder:
         names = session.trained.labels if session.trained.stored.has_class_names else source.classes
-        result |= _per_class_report(sum(world.gather(pairs), Counter()), list(names))
+        predictions = recorder.collect(world, source.labels, list(names))
+    if predictions and options.per_class:
+        result |= predictions.per_class_report()
         for row in result["per_class"]:
             log.info(f"{row['top1']:6.2f}% of {row['images']:,}  {row['label']}")
         for row in result["confused"]:
@@ -203,13 +186,29 @@ def score_split(
         and abs(split_score.balanced_top1 - split_score.top1) >= 0.005
     ):
         log.info(f"Balanced top-1, where each class counts alike: {split_score.balanced_top1:.2f}%")
-    return split_score, result
+    return ScoredSplit(split_score, result, predictions)
+
+
+def _write_output(
+    session: InferenceContext, output: OutputFile, scored: ScoredSplit, source: ImageSource
+) -> None:
+    """Write the score as JSON, or a review as HTML or CSV, as the suffix of --output says."""
+    options, suffix = session.options, output.path.suffix.lower()
+    if not (scored.predictions and options.writes_review):
+        output.write(json.dumps(scored.details, indent=2) + "\n")
+    elif suffix == ".csv":
+        with output.open() as file:
+            write_review_table(file, scored.predictions, source)
+    else:
+        title = f"{options.checkpoint} on the {SPLIT_NAMES[options.split]} split"
+        exif = session.trained.preprocessing.exif
+        output.write(review_page(title, scored.score, scored.predictions, source, exif))
 
 
 def score_checkpoint(session: InferenceContext) -> None:
     """Compute and print the accuracy and loss of --checkpoint on the data split named by --split.
 
-    With --output, the result is also written to that JSON file.
+    With --output, the result is also written to that file.
     """
     options, world = session.options, session.world
     split = open_split_to_score(options, session.trained, world)
@@ -219,9 +218,9 @@ def score_checkpoint(session: InferenceContext) -> None:
     split = replace(split, source=split.source.with_notes(*run_on_rank_0(world, check)))
     scored = score_split(session, split, lambda done, total: False)
     assert scored, "nothing asks it to stop"
-    split_score, result = scored
     of_split = f" of the {SPLIT_NAMES[options.split]} split" if options.split != "val" else ""
-    session.log.info(f"{options.checkpoint}: {split_score}{of_split}")
+    session.log.info(f"{options.checkpoint}: {scored.score}{of_split}")
     output = output_files(options).get("--output")
     if output:
-        run_on_rank_0(world, lambda: output.write(json.dumps(result, indent=2) + "\n"))
+        session.watchdog.expect("writing --output", slow=True)
+        run_on_rank_0(world, lambda: _write_output(session, output, scored, split.source))

@@ -35,8 +35,9 @@ def output_files(options: InferOptions, images: Sequence[str] = ()) -> dict[str,
         *(options.data, options.train_dir, options.val_dir, options.val_labels, options.classes),
         *(name for name in images if not os.path.isdir(name)),
     ]
+    scoring_kind = "review" if options.writes_review else "score"
     outputs = (
-        ("--output", options.output, "predictions" if images else "score"),
+        ("--output", options.output, "predictions" if images else scoring_kind),
         ("--features", options.features, "features"),
     )
     return {

@@ -10,7 +10,7 @@ import numpy as np
 
 from hvdarts.runfolder.log import Log
 from hvdarts.utils.errors import printable
-from hvdarts.utils.tables import escape_formula
+from hvdarts.utils.tables import escape_formula, escape_path
 
 
 class Prediction(NamedTuple):
@@ -66,8 +66,7 @@ def to_csv(file: BinaryIO, top_k: int) -> PredictionWriter:
     def write(row: Prediction) -> None:
         pairs = zip(row.labels, row.probabilities, strict=True)
         cells = [cell for label, p in pairs for cell in (escape_formula(label), f"{p:.6g}")]
-        # A leading ./ stops a spreadsheet from reading the path as a formula, and keeps it valid.
-        path = row.path if escape_formula(row.path) == row.path else f"./{row.path}"
+        path = escape_path(row.path)
         write_cells([path, *(cells or [""] * 2 * top_k), escape_formula(printable(row.error))])
 
     suffixes = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]

@@ -113,7 +113,7 @@ def score_test_split(
         scored = score_split(session, test_split, after_round)
         if scored is None:
             return False
-        score, result = scored
+        score, result = scored.score, scored.details
 
         def write() -> None:
             folder.require_lock(to_write=True)

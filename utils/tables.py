@@ -20,6 +20,11 @@ def escape_formula(cell: str) -> str:
     )
 
 
+def escape_path(path: str) -> str:
+    """Prefix a path in a CSV cell with ./ if a spreadsheet would run it as a formula."""
+    return path if escape_formula(path) == path else f"./{path}"
+
+
 def escape_markdown(cell: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$!#:@]", r"\\\g<0>", " ".join(cell.split()))
 

@@ -139,7 +139,7 @@ def test_infer_refuses_bad_input_with_one_clear_error(trained, photos, capsys):
         "Cannot read gone.pt": ["--checkpoint", "gone.pt", "--data", photos],
         "not a checkpoint": ["--checkpoint", photos / "val/ant/00.jpg", "--data", photos],
         "Give --data": ["--checkpoint", trained],
-        "must end in .json": ["--checkpoint", trained, "--data", photos, "--output", "s.csv"],
+        "must end in .json": ["--checkpoint", trained, "--data", photos, "--output", "s.txt"],
         "cannot write": ["--checkpoint", trained, "--data", photos, "--output", "/proc/s.json"],
         "does not know: x, y": [
             "--checkpoint",
