@@ -201,9 +201,19 @@ class CellOptions:
     pretrained: bool = option(
         False, "Download the weights of --arch timm/NAME, and fine-tune with their preprocessing."
     )
+    max_params: str | None = option(
+        None,
+        "Limit on the parameters, such as 500K. The widest network that fits is trained, unless "
+        "the width is given. A given network that does not fit is refused.",
+        metavar="N",
+    )
     max_mult_adds: str | None = option(
-        None, "Choose the widest network with at most this many multiply-adds, such as 600M.",
+        None, "As --max-params, for the multiply-adds of one image, such as 600M.",
         Trait.CELL_NETWORKS_ONLY, metavar="N",
+    )  # fmt: skip
+    max_latency: float | None = option(
+        None, "As --max-params, for one image in onnxruntime on one core of this machine.",
+        above=0, metavar="MS",
     )  # fmt: skip
     auxiliary: bool = option(True, "Train with the auxiliary head.", Trait.CELL_NETWORKS_ONLY)
     variant: str = option(

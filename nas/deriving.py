@@ -23,6 +23,7 @@ class DerivedCell:
     cells: Cells
     costs: dict[str, float] = field(default_factory=dict)  # By budget; only for a final cell.
     warnings: list[str] = field(default_factory=list)
+    width: int | None = None  # The width of the network that `costs` were measured on.
 
 
 def check_max_skips(options: ResolvedSearch) -> None:
@@ -73,9 +74,8 @@ class CellDeriver:
             self.space, self.rule_with_skip_limit, scores, build_cells if final else None
         )
         kept = budget.cheapest(self.space) if within_budget is None else within_budget
-        costs = {
-            measure: budget.cost(measure, build_cells(kept)) for measure in budget.limits if final
-        }
+        fitted = budget.final_network(build_cells(kept)) if final else None
+        costs = fitted.costs if fitted else {}
         warnings = [
             f"no cell that was tried meets {flag_name(measure)}"
             for measure, cost in costs.items()
@@ -83,4 +83,5 @@ class CellDeriver:
         ]
         if within_budget is None:
             warnings.append("the budget left nothing to choose, so it is the cheapest cell")
-        return DerivedCell(kept, build_cells(kept), costs, warnings)
+        width = fitted.width if fitted else None
+        return DerivedCell(kept, build_cells(kept), costs, warnings, width)

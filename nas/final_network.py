@@ -9,12 +9,10 @@ from typing import Any
 from hvdarts.config.options import TrainOptions
 from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
-from hvdarts.models.budget import LATENCY, MULT_ADDS, PARAMETERS
-from hvdarts.models.cost import parse_budget
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.width import limits_of
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.budget import Budget
-from hvdarts.utils.options import flag_name
 
 # A default may depend on earlier ones.
 SIZE_OPTIONS = (
@@ -75,15 +73,9 @@ def build_budget(
     """
     if not options.has_budget:
         return None
-    limits: dict[str, float] = {
-        name: parse_budget(getattr(options, name), flag_name(name))
-        for name in (PARAMETERS, MULT_ADDS)
-        if getattr(options, name)
-    }
-    if options.max_latency:
-        limits[LATENCY] = options.max_latency
     trained = _resolve_training_options(training_flags(options, traits), traits)
     sizes = {name: getattr(trained, name) for name in SIZE_OPTIONS}
     classes = options.final_classes or searched.classes
     network = replace(searched, kind="darts", name="the cell", classes=classes, **sizes)
-    return Budget(limits, network, options.max_skips, **measured)
+    chooses_width = options.final_init_channels is None
+    return Budget(limits_of(options), network, options.max_skips, chooses_width, **measured)

@@ -86,7 +86,9 @@ class BudgetOptions:
         min=options.MIN_IMAGE_SIZE, max=options.MAX_IMAGE_SIZE,
     )  # fmt: skip
     final_init_channels: int | None = option(
-        None, "--init-channels of the final network. Default: that of its training recipe.",
+        None,
+        "--init-channels of the final network. Default: the largest within the budget, or without "
+        "a budget that of its training recipe.",
         min=2, max=4096,
     )  # fmt: skip
     final_layers: int | None = option(

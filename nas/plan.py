@@ -57,6 +57,8 @@ def plan_lines(experiment: Experiment, stages: SearchStages, budget: Budget | No
             f"{flag_name(name)} {limit:,.10g}" for name, limit in budget.limits.items()
         )
         lines.append(f"Budget: {limits}, for the final network ({budget.network_summary})")
+        if budget.search_width:
+            lines.append("  That width suits a typical cell. The search ends by fitting it again.")
     if stages.hooks.cuda_graph_obstacle:
         lines.append(f"CUDA graphs are off, since this method {stages.hooks.cuda_graph_obstacle}.")
     overridden = (

@@ -252,7 +252,7 @@ class RandomSearch:
         derived = run_on_rank_0(world, lambda: deriver.derive(scores[best], final=True))
         metadata = {
             "costs": derived.costs,
-            "budget": budget.record() if budget else {},
+            "budget": budget.record(derived.width) if budget else {},
             **metadata,
             "doubts": metadata.get("doubts", []) + derived.warnings,
         }
@@ -276,7 +276,8 @@ class RandomSearch:
             for warning in metadata.get("doubts", ())
         ]
         lines += results.cost_lines(metadata.get("costs", {}))
-        lines += results.closing_lines(cells, as_searched, traits, folder.path)
+        width = metadata.get("budget", {}).get("init_channels")
+        lines += results.closing_lines(cells, as_searched, traits, folder.path, width)
         files = results.genotype_file(cells, options, metadata)
         folder.open(options, RunProgress(), [], publish=True, results=lambda _: files)
         mark_files_changed()

@@ -4,18 +4,18 @@ import hashlib
 import json
 import math
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from hvdarts.config.resolve import DataTraits
-from hvdarts.models.budget import LATENCY, MULT_ADDS, PARAMETERS
 from hvdarts.models.errors import WarningText
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, GENOTYPE_VERSION, cell_provenance
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.provenance import Provenance
+from hvdarts.models.width import describe_costs
 from hvdarts.nas.final_network import training_flags, with_final_classes
 from hvdarts.nas.options import BudgetOptions, ResolvedSearch
 from hvdarts.nas.spaces.budget import Budget
@@ -212,15 +212,21 @@ def cost_lines(costs: dict[str, float]) -> list[str]:
 
     Return [] if `costs` is empty.
     """
-    units = {PARAMETERS: "parameters", MULT_ADDS: "mult-adds", LATENCY: "ms of latency"}
-    amounts = (f"{cost:,.10g} {units[name]}" for name, cost in costs.items())
-    return [f"The final network has {' and '.join(amounts)}."] if costs else []
+    return [f"The final network has {describe_costs(costs)}."] if costs else []
 
 
 def closing_lines(
-    cells: Cells, options: ResolvedSearch, traits: DataTraits, folder: Path
+    cells: Cells,
+    options: ResolvedSearch,
+    traits: DataTraits,
+    folder: Path,
+    width: int | None = None,
 ) -> list[str]:
-    """Return a search's last printed lines: the genotype, and a train.py command to train it."""
+    """Return a search's last printed lines: the genotype, and a train.py command to train it.
+
+    `width` is the width of the final network, if a budget has decided it.
+    """
+    options = replace(options, final_init_channels=width or options.final_init_channels)
     command = [
         "python",
         "train.py",
@@ -252,7 +258,7 @@ def result_files(
     extra_fields = epochs | {
         "doubts": search_warnings(options, progress, learns),
         "costs": row.get("costs", {}),
-        "budget": budget.record() if budget else {},
+        "budget": budget.record(row.get("final_width")) if budget else {},
         "provenance": cell_provenance(provenance).to_dict() if provenance else {},
     }
     return genotype_file(Cells.from_dict(row["cells"]), options, extra_fields)
@@ -274,7 +280,7 @@ def summary_lines(
         "These accuracies are the supernet's. Train the cell to learn its accuracy.",
         *warning_lines(cells, options, search_warnings(options, progress, learns)),
         *cost_lines(row.get("costs", {})),
-        *closing_lines(cells, options, traits, folder),
+        *closing_lines(cells, options, traits, folder, row.get("final_width")),
     ]
 
 

@@ -305,6 +305,7 @@ class SearchTask(Task):
                 "gap_top1": mixture_top1 - cell_score.top1,
                 "costs": derived.costs,
                 "doubts": derived.warnings,
+                **({"final_width": derived.width} if derived.width else {}),
             }
 
         return self._run_or_roll_back(work)

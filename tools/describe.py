@@ -21,8 +21,9 @@ from hvdarts.config.options import CellOptions, NetworkOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.loaders.sets.datasets import open_dataset
 from hvdarts.loaders.sets.detection import DataPaths
+from hvdarts.models.budget import MULT_ADDS
 from hvdarts.models.build import build_network
-from hvdarts.models.cost import max_width_for_budget, measure_cost
+from hvdarts.models.cost import measure_cost, parse_budget
 from hvdarts.models.files.loading import StoredNetwork, read_checkpoint
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.genotype.catalog import paper_of
@@ -31,6 +32,7 @@ from hvdarts.models.genotype.wiring import Wiring
 from hvdarts.models.latency import LATENCY_CONDITIONS, measure_latency, measure_onnx_latency
 from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.width import fit_width
 from hvdarts.nas.methods.proxies import PROXIES, PROXY_BATCH_SIZE, sample_proxy_batch
 from hvdarts.nas.options import SearchOptions
 from hvdarts.runfolder.output_file import OutputFile
@@ -222,7 +224,7 @@ def main(argv: list[str] | None = None) -> int:
         sizes = {name: value for name, value in flags.items() if name != "operations"}
         stored = _read_stored(arch, operations)
         spec = replace(stored.spec, **sizes) if stored else _spec_of_cell(arch, operations, sizes)
-        refuse_cell_options(spec, flags)
+        refuse_cell_options(spec, flags | ({MULT_ADDS: budget} if budget else {}))
         if output and not (spec.cells and output.endswith(".svg")):
             raise UsageError("--output draws cells: give a cell, and a name that ends in .svg.")
         picture = None
@@ -230,7 +232,8 @@ def main(argv: list[str] | None = None) -> int:
             picture = OutputFile(Path(output), "picture", "--output", overwrite, (arch, operations))
             picture.check()
         if budget:
-            spec = replace(spec, init_channels=max_width_for_budget(spec, budget))
+            fitted = fit_width(spec, {MULT_ADDS: parse_budget(budget)})
+            spec = replace(spec, init_channels=fitted.width)
             print(f"The widest network within {budget} has --init-channels {spec.init_channels}.")
         print(printable(describe(spec, stored, **extras)))
         if picture and spec.cells:

@@ -5,15 +5,18 @@ A penalty steers α towards cheaper cells, and the limits are enforced when the 
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hvdarts.models.budget import LATENCY, budget_record
+from hvdarts.models.build import build_network
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.width import LATENCY_MARGIN, MIN_WIDTH, FittedWidth, OverBudget, fit_width
 from hvdarts.nas.spaces.costs import CostTable, edge_class, measure_candidates, measure_network
 from hvdarts.nas.spaces.rules import (
     DeriveRule,
@@ -21,6 +24,7 @@ from hvdarts.nas.spaces.rules import (
     cells_from_mask,
     darts_rule,
     mask_unkeepable,
+    random_scores,
     top_k_mask,
     with_skip_limit,
 )
@@ -28,8 +32,8 @@ from hvdarts.nas.spaces.space import NONE, SKIP, SearchSpace
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import flag_name
 
-LATENCY_MARGIN = 0.95  # A latency must be below this share of its limit, since timings are noisy.
 MAX_TIMINGS = 5  # After timing this many cells in one derivation, the cheapest cell is used.
+TYPICAL_CELL_SAMPLES = 7  # A typical cell is the median of this many random ones, by parameters.
 
 
 @dataclass
@@ -39,23 +43,63 @@ class Budget:
     That network's cost is estimated by adding the measured cost of each edge's operation to the
     cost of all the other layers. The estimate is exact for parameters and mult-adds, but
     approximate for latency.
+
+    With `chooses_width`, the search counts costs at the largest width at which a typical cell fits.
+    The final network then gets the largest width at which the cell that was found fits.
     """
 
     limits: dict[str, float]  # Keyed by the option's name, such as "max_params".
     network: NetworkSpec  # The final network, without its cells.
     max_skips: int | None = None
+    chooses_width: bool = False
     # The measurements so far. Checkpoints store them under these field names.
     tables: dict[str, CostTable] = field(default_factory=dict)
     fixed: dict[str, float] = field(default_factory=dict)  # The cost of all but the cells' edges.
     timed: dict[str, float] = field(default_factory=dict)  # Latencies, keyed by genotype text.
+    search_width: int | None = None  # The width that `prepare` chose, if it chose one.
+
+    def __post_init__(self) -> None:
+        if self.search_width:
+            self._set_search_width(self.search_width)
+
+    def _set_search_width(self, width: int) -> None:
+        self.search_width, self.network = width, replace(self.network, init_channels=width)
 
     def measurements(self) -> dict[str, Any]:
         """Return the sizes and latencies measured so far, as a dict to store in a checkpoint."""
-        return {"tables": self.tables, "fixed": self.fixed, "timed": dict(self.timed)}
+        return {
+            "tables": self.tables,
+            "fixed": self.fixed,
+            "timed": dict(self.timed),
+            "search_width": self.search_width,
+        }
 
-    def record(self) -> dict[str, Any]:
-        """Return the limits and the final network's sizes, as a dict to store in genotype.json."""
-        return budget_record(self.limits, self.network)
+    def record(self, width: int | None = None) -> dict[str, Any]:
+        """Return the limits and the final network's sizes, as a dict to store in genotype.json.
+
+        `width` is the final network's width, if the search has chosen it.
+        """
+        network = replace(self.network, init_channels=width or self.network.init_channels)
+        return budget_record(self.limits, network)
+
+    def final_network(self, cells: Cells) -> FittedWidth:
+        """Return the width and the measured costs of the network to train from `cells`."""
+        if self.search_width:
+            with suppress(OverBudget):
+                return fit_width(replace(self.network, cells=cells), self.limits)
+        costs = {measure: self.cost(measure, cells) for measure in self.limits}
+        return FittedWidth(self.network.init_channels, costs)
+
+    def _typical_width(self, space: SearchSpace) -> int:
+        """Return the largest width at which a typical cell of `space` meets the limits."""
+        rule = with_skip_limit(space, lambda scores: darts_rule(space, scores), self.max_skips)
+        samples = (random_scores(space, 0, index) for index in range(TYPICAL_CELL_SAMPLES))
+        specs = [replace(self.network, cells=cells_from_mask(space, rule(s), s)) for s in samples]
+        specs.sort(key=lambda spec: sum(p.numel() for p in build_network(spec).parameters()))
+        try:
+            return fit_width(specs[len(specs) // 2], self.limits).width
+        except OverBudget:
+            return MIN_WIDTH  # A cheaper cell may still fit.
 
     def cost(self, measure: str, cells: Cells) -> float:
         """Build the network for `cells`, and return its parameter count, mult-adds or latency.
@@ -73,6 +117,8 @@ class Budget:
 
         Raise a UsageError if even the cheapest cell in `space` would exceed the user's limits.
         """
+        if self.chooses_width:
+            self._set_search_width(self._typical_width(space))
         self.tables = {
             measure: measure_candidates(measure, space, self.network) for measure in self.limits
         }
@@ -92,11 +138,12 @@ class Budget:
                     if measure == LATENCY
                     else f"{lowest[measure]:.0f}"
                 )
+                width_flag = "" if self.chooses_width else "--final-init-channels, "
                 raise UsageError(
                     f"No cell of this space meets {flag_name(measure)} {limit:.10g} in the final "
                     f"network ({self.network_summary}). The lowest possible limit is "
-                    f"{lowest_limit}. Raise the limit, or lower --final-init-channels, "
-                    "--final-layers or --final-image-size."
+                    f"{lowest_limit}. Raise the limit, or lower {width_flag}--final-layers or "
+                    "--final-image-size."
                 )
 
     @property

@@ -15,12 +15,13 @@ from torch.nn import functional as F
 from hvdarts import infer, train
 from hvdarts.models import ModelError, load_network
 from hvdarts.models.build import build_network
-from hvdarts.models.cost import max_width_for_budget, measure_cost
+from hvdarts.models.cost import measure_cost
 from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.genotype.wiring import Cells, nb201_cells, pruned_wiring
 from hvdarts.models.ops.operations import OPERATIONS
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.width import fit_width
 from hvdarts.tools import describe, export
 from tests.support import as_args, assert_same_run, error_message_of, read_jsonl, train_in_process
 
@@ -111,7 +112,7 @@ def test_nb201_network_trains_with_any_stem_depth_and_training_aid(network, laye
 def test_mult_add_budget_picks_the_width_of_an_nb201_network():
     spec = spec_of(cells_of("333s31"), layers=3)
     exactly = measure_cost(build_network(spec)).mult_adds
-    assert [max_width_for_budget(spec, str(exactly - n)) for n in (0, 1)] == [16, 14]
+    assert [fit_width(spec, {"max_mult_adds": exactly - n}).width for n in (0, 1)] == [16, 14]
 
 
 @given(st.lists(st.sampled_from(NAMES), min_size=6, max_size=6))

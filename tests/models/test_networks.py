@@ -10,12 +10,13 @@ from hvdarts import genotypes
 from hvdarts.inference.loss import SmoothedCrossEntropy
 from hvdarts.models import load_network
 from hvdarts.models.build import build_network
-from hvdarts.models.cost import max_width_for_budget, measure_cost
+from hvdarts.models.cost import measure_cost
 from hvdarts.models.errors import ModelError
 from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.kernels import convolutions
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.width import fit_width
 from hvdarts.runtime.machine import exact_fp32
 from tests.models import golden
 from tests.support import needs_shared, shared_json
@@ -137,14 +138,14 @@ def test_too_small_an_image_for_a_baseline_names_the_image_size_flag():
 
 def test_the_budget_gives_the_widest_network_that_fits():
     base = spec("DARTS_V2")
-    width = max_width_for_budget(base, "600M")
+    width = fit_width(base, {"max_mult_adds": 600e6}).width
     counts = [
         measure_cost(build_network(replace(base, init_channels=w))).mult_adds
         for w in (width, width + 2)
     ]
     assert counts[0] <= 600e6 < counts[1]
     with pytest.raises(ModelError, match="too little"):
-        max_width_for_budget(base, "1k")
+        fit_width(base, {"max_mult_adds": 1000})
 
 
 @pytest.mark.parametrize(("size", "dilation"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (1, 1)])

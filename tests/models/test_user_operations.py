@@ -12,12 +12,13 @@ from hvdarts import infer, train
 from hvdarts.benchmarks import plain
 from hvdarts.models import ModelError, load_network
 from hvdarts.models.build import build_network, check_user_operations, initial_network
-from hvdarts.models.cost import max_width_for_budget, measure_cost
+from hvdarts.models.cost import measure_cost
 from hvdarts.models.folding import fold_batch_norm
 from hvdarts.models.genotype.arch import resolve_arch
 from hvdarts.models.ops.operation_state import check_resumable
 from hvdarts.models.ops.user_file import all_operations
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.width import fit_width
 from hvdarts.tools import describe, export, report
 from tests.models import own_ops
 from tests.support import (
@@ -236,10 +237,8 @@ def test_an_operation_is_checked_only_at_the_networks_sizes_and_widths():
     with pytest.raises(ModelError, match=r"input of \[1, 8, 7, 7\].*rounding up"):
         measure_cost(build_network(network_spec(cell, file, image_size=56)))
     budget = measure_cost(build_network(network_spec(cell, file, init_channels=24))).mult_adds
-    assert [max_width_for_budget(network_spec(cell, file), str(budget - n)) for n in (0, 1)] == [
-        24,
-        20,
-    ]
+    limits = [{"max_mult_adds": budget - n} for n in (0, 1)]
+    assert [fit_width(network_spec(cell, file), limit).width for limit in limits] == [24, 20]
 
 
 def test_each_file_imports_its_own_utils_and_models_and_unloads_them():

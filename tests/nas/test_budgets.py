@@ -143,6 +143,24 @@ def test_budget_steers_alpha_and_the_suggested_command_trains_the_measured_netwo
     assert f"The final network has {parameters:,} parameters." in Path("run/log.txt").read_text()
 
 
+@pytest.mark.parametrize("recipe", ["darts", "random"])
+def test_search_with_no_final_width_fills_its_budget(recipe, photos, capsys):
+    flags = [*SMALL, "--data", photos, "--final-layers", 3, "--max-params", "40K", "--save", "run"]
+    search_here(*flags, "--recipe", recipe)
+    command = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    width, cells = int(command[command.index("--init-channels") + 1]), resolve_arch("run").cells
+    specs = (
+        NetworkSpec(name="", cells=cells, classes=3, layers=3, init_channels=channels)
+        for channels in (width, width + 2)
+    )
+    fits, too_wide = (sum(p.numel() for p in build_network(spec).parameters()) for spec in specs)
+    stored = json.loads(Path("run/genotype.json").read_text())
+    assert stored["costs"]["max_params"] == fits <= 40_000 < too_wide
+    assert stored["budget"]["init_channels"] == width
+    search_here(*flags, "--recipe", recipe)
+    assert shlex.split(capsys.readouterr().out.splitlines()[-1]) == command
+
+
 def test_final_classes_are_counted_and_advised_and_a_wider_network_is_reported(photos, capsys):
     flags = [*FLAGS, "--data", photos, "--recipe", "random", "--max-params", "14K", "--save", "run"]
     search_here(*flags, "--classes", 2, "--final-classes", 3)

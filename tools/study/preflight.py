@@ -16,6 +16,7 @@ from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.models.exporting import require_onnx
 from hvdarts.models.provenance import Provenance, UsedImages
+from hvdarts.models.width import limits_of
 from hvdarts.nas.final_network import SIZE_OPTIONS, build_budget, recipe_for_small_images
 from hvdarts.nas.method_loading import find_method_class
 from hvdarts.nas.methods import RANDOM_METHOD, TRAINING_FREE_METHODS
@@ -277,9 +278,10 @@ def _with_final_network(
         raise UsageError(
             f"{conflicts[0]} differs from the network that the row trains. Leave it out."
         )
-    if getattr(training.options, "max_mult_adds", None):
+    training_limits = limits_of(training.options)
+    if training_limits:
         raise UsageError(
-            "max_mult_adds in the row's training would resize the network that the search's "
-            "budget is for. Leave it out."
+            f"{' and '.join(training_limits)} in the row's training would resize the network that "
+            "the search's budget is for. Leave it out."
         )
     return settings | sizes

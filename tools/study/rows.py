@@ -33,6 +33,8 @@ _REFUSED = {
 }
 # Keys that mean different things to search.py and train.py, and so cannot be shared.
 _AMBIGUOUS_KEYS = ("max_mult_adds", "init_from")
+# Keys that go to search.py if both scripts could take them. train.py gets them from its own table.
+_SEARCH_FIRST_KEYS = ("max_params", "max_latency", "recipe_version")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +111,8 @@ def _route_settings(
     for key, value in table.items():
         location = prefix + key[:MAX_NAME_LENGTH]
         names = {target: name for target in targets if (name := _option_of(target, key))}
+        if names.get("search") in _SEARCH_FIRST_KEYS:
+            names.pop("train", None)
         advice = _REFUSED.get(key.replace("-", "_"))
         if advice:
             errors.add(f"{location} cannot be set in a study file. {advice}")

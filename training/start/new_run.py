@@ -13,11 +13,12 @@ from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.models.baselines import Baseline
 from hvdarts.models.build import build_network, check_user_operations
-from hvdarts.models.cost import NetworkCost, max_width_for_budget, measure_cost
+from hvdarts.models.cost import NetworkCost, measure_cost
 from hvdarts.models.genotype.arch import ResolvedArch, resolve_arch
 from hvdarts.models.genotype.catalog import paper_of
 from hvdarts.models.provenance import Provenance
 from hvdarts.models.spec import NetworkSpec
+from hvdarts.models.width import Costs, describe_costs, fit_width, limits_of, require_within_limits
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runtime.shared_data import dataset_traits
 from hvdarts.training.start.baseline_options import (
@@ -26,7 +27,6 @@ from hvdarts.training.start.baseline_options import (
     chosen_values,
     refuse_cell_options,
 )
-from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 
 
@@ -85,27 +85,41 @@ def assemble_experiment(
     )
 
 
+def _within_limits(request: RunRequest, spec: NetworkSpec, limits: Costs) -> tuple[RunRequest, str]:
+    """Return `request` with the largest width that meets `limits`, and a note to print.
+
+    If the user or a checkpoint has given the network `spec`, only check that it meets them.
+    """
+    if spec.is_baseline or "init_channels" in request.inherited:
+        costs = require_within_limits(spec, limits, "choose a smaller network or --image-size")
+    elif "init_channels" in request.user_values:
+        fix = "leave out --init-channels to get the widest network that fits"
+        costs = require_within_limits(spec, limits, fix)
+    else:
+        fitted = fit_width(spec, limits)
+        request = replace(request, inherited=request.inherited | {"init_channels": fitted.width})
+        widest = f"The widest network within the budget has --init-channels {fitted.width}"
+        return request, f"{widest}, with {describe_costs(fitted.costs)}."
+    return request, f"The network is within the budget, with {describe_costs(costs)}."
+
+
 def new_experiment(
     request: RunRequest, dataset: Dataset, workers: int
 ) -> tuple[Experiment, tuple[str, ...]]:
     """Work out a new training run's options, network and preprocessing from its flags and data.
 
-    Returns them as an Experiment, together with notes for the user on how --arch was interpreted.
+    Returns them as an Experiment, together with notes for the user on --arch and on any budget.
     """
     stated, classes = extract_options(CellOptions, request.merged), len(dataset.classes)
     arch = resolve_arch(stated.arch, request.operations)
     if arch.cells is None:
         refuse_cell_options(NetworkSpec(kind=arch.kind, name=arch.name), chosen_values(request))
         request = replace(request, inherited=request.inherited | BASELINE_VALUES)
-    if stated.max_mult_adds:
-        if "init_channels" in request.flags or "init_channels" in request.inherited:
-            raise UsageError(
-                "--max-mult-adds picks the width, but --init-channels or a checkpoint already sets "
-                "it. Leave one of them out."
-            )
+    notes, limits = arch.notes, limits_of(stated)
+    if limits:
         spec = network_spec(resolve(request, workers, dataset_traits(dataset)), arch, classes)
-        width = max_width_for_budget(spec, stated.max_mult_adds)
-        request = replace(request, inherited=request.inherited | {"init_channels": width})
+        request, note = _within_limits(request, spec, limits)
+        notes = (*notes, note)
     options = extract_options(ResolvedTraining, resolve(request, workers, dataset_traits(dataset)))
     options = replace(options, arch=arch.text())
     spec = network_spec(options, arch, classes)
@@ -117,7 +131,7 @@ def new_experiment(
     experiment = assemble_experiment(
         request, options, spec, cost, dataset, workers, arch.provenance
     )
-    return experiment, arch.notes
+    return experiment, notes
 
 
 def paper_recipe_for(spec: NetworkSpec) -> str | None:
