@@ -303,8 +303,10 @@ class LearningOptions:
     peak_lr: float | None = option(None, "The learning rate after warm-up.", above=0)
 
     scheduler: str = option(
-        "cosine", "How the learning rate decays.",
-        section="schedule", choices=("cosine", "linear", "step", "multistep"),
+        "cosine",
+        "How the learning rate decays. triangular falls linearly at every step, and the others "
+        "fall once an epoch.",
+        section="schedule", choices=("cosine", "linear", "triangular", "step", "multistep"),
         aliases=("lr_scheduler",),
     )  # fmt: skip
     warmup_epochs: float = option(
@@ -340,8 +342,10 @@ class LearningOptions:
     )
 
     optimizer: str = option(
-        "sgd", "The optimizer of the weights.",
-        section="optimizer and loss", choices=("sgd", "adam", "adamw"),
+        "sgd",
+        "The optimizer of the weights. muon is for train.py, and leaves the classifier, biases and "
+        "BatchNorm layers to SGD.",
+        section="optimizer and loss", choices=("sgd", "adam", "adamw", "muon"),
     )  # fmt: skip
     momentum: float = option(0.9, "SGD's momentum, or Adam's first beta.", min=0, below=1)
     nesterov: bool = option(False, "Nesterov momentum, for SGD.")
@@ -394,10 +398,18 @@ class LearningOptions:
 class TechniqueOptions:
     """Options for training techniques such as EMA and drop-path, which search.py does not use."""
 
-    freeze_epochs: int = option(
-        0, "Train only the classifier for this many epochs at the start.",
-        section="training aids", min=0,
+    muon_lr: float = option(
+        0.05,
+        "Muon's peak learning rate: about the fraction of its norm by which a weight moves in a "
+        "step. It is not scaled with the batch size.",
+        section="training aids", above=0, max=1,
     )  # fmt: skip
+    bias_lr: float | None = option(
+        None, "The peak learning rate of the biases. Default: that of --peak-lr.", above=0
+    )
+    freeze_epochs: int = option(
+        0, "Train only the classifier for this many epochs at the start.", min=0
+    )
     ema: float = option(
         0.0, "Validate and save an exponential moving average of the weights, with this decay.",
         min=0, below=1, bare="0.9998",
@@ -671,6 +683,8 @@ class ResolvedTraining(ResolvedOptions, TrainOptions):
             raise UsageError(
                 "--freeze-epochs is longer than the whole run. Lower it, or raise --epochs."
             )
+        if self.optimizer == "muon" and not self.momentum:
+            raise UsageError("--optimizer muon needs momentum. Raise --momentum.")
         if self.compile and self.kernels == "fused":
             raise UsageError(
                 "--compile works on torch's layers, not on --kernels fused. Leave one out."

@@ -5,6 +5,7 @@ also lets the weights be channels_last: Horovod rejects channels_last tensors, b
 tensor that holds their data.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ class ParameterGroup:
 
     has_decay: bool = True
     is_head: bool = False
+    is_bias: bool = False  # Set only if biases have a learning rate of their own.
+    is_matrix: bool = False  # Set only for the weights that Muon updates.
 
 
 def _padded_size(tensor: Tensor) -> int:
@@ -61,7 +64,14 @@ class FlatNetwork:
         named = list(network.named_parameters())
         self.parameters = [parameter for _, parameter in named]
         self.group_of = [group_of(name, parameter) for name, parameter in named]
-        order = sorted(range(len(named)), key=self.group_of.__getitem__)
+        shapes = [
+            (len(parameter), parameter[0].numel()) if group.is_matrix else ()
+            for parameter, group in zip(self.parameters, self.group_of, strict=True)
+        ]
+        order = sorted(range(len(named)), key=lambda i: (self.group_of[i], shapes[i]))
+        self._matrix_counts = Counter(
+            (*shapes[i], _padded_size(self.parameters[i])) for i in order if shapes[i]
+        )
         dtype, device = self.parameters[0].dtype, self.parameters[0].device
         self.weights = _move_into_buffer([self.parameters[i] for i in order], dtype, device)
         self.gradient = torch.zeros_like(self.weights)
@@ -97,6 +107,18 @@ class FlatNetwork:
             vector.as_strided(parameter.shape, parameter.stride(), vector.storage_offset() + offset)
             for parameter, offset in zip(self.parameters, self.offsets, strict=True)
         ]
+
+    def matrix_stacks(self, part: Tensor) -> list[Tensor]:
+        """Return views of `part` as matrices × rows × columns, with one view for each shape.
+
+        `part` has one value for each weight of the group with `is_matrix`. A convolution's filter
+        is a row, in the order of its memory.
+        """
+        stacks, offset = [], part.storage_offset()
+        for (rows, columns, size), count in self._matrix_counts.items():
+            stacks.append(part.as_strided((count, rows, columns), (size, columns, 1), offset))
+            offset += count * size
+        return stacks
 
     def to_stored(self, vector: Tensor) -> Tensor:
         """Convert `vector`, which has one value per network weight, to the checkpoint format.

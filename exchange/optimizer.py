@@ -1,4 +1,4 @@
-"""SGD, Adam and AdamW with gradient clipping, for weights concatenated into one 1-D tensor."""
+"""SGD, Adam, AdamW and Muon with gradient clipping, for weights in one 1-D tensor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hvdarts.exchange.flat import FlatNetwork
+from hvdarts.exchange import muon
+from hvdarts.exchange.flat import FlatNetwork, ParameterGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,14 @@ class OptimizerSettings:
     nesterov: bool = False
     weight_decay: float = 0.0
     grad_clip: float = 0.0
+    # The peak learning rates. Muon's and the biases' rates follow the schedule of `peak_lr`.
+    peak_lr: float = 1.0
+    muon_lr: float = 0.0
+    bias_lr: float | None = None
+
+    @property
+    def is_adam(self) -> bool:
+        return self.optimizer in ("adam", "adamw")
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class LrSetting:
 def _torch_optimizer(
     groups: list[dict[str, Any]], settings: OptimizerSettings, fused: bool
 ) -> torch.optim.Optimizer:
-    if settings.optimizer == "sgd":
+    if not settings.is_adam:
         return torch.optim.SGD(
             groups,
             lr=0,
@@ -56,10 +65,13 @@ class FlatOptimizer:
         self.buffers = {group: nn.Parameter(weights[span]) for group, span in flat.spans.items()}
         for group, buffer in self.buffers.items():
             buffer.grad = gradient[flat.spans[group]]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [buffer], "weight_decay": settings.weight_decay if group.has_decay else 0.0}
             for group, buffer in self.buffers.items()
         ]
+        for group, torch_group in zip(self.buffers, groups, strict=True):
+            if group.is_matrix:  # torch's SGD only keeps Muon's momentum, at a learning rate of 0.
+                torch_group |= {"momentum": muon.MOMENTUM, "nesterov": False}
         fused = not weights.is_meta
         self.inner: Any = _torch_optimizer(groups, settings, fused)
         self.update: Callable[[], object] = self.inner.step
@@ -84,14 +96,31 @@ class FlatOptimizer:
         rows = self.gradient[:row_end].view(-1, 1024).norm(dim=1)
         return torch.cat([rows, self.gradient[row_end:]]).norm()
 
+    def _lr_of(self, group: ParameterGroup, lr_setting: LrSetting) -> float:
+        """Return the learning rate of a parameter group in this step."""
+        settings = self.settings
+        if lr_setting.head_only and not group.is_head:
+            return 0.0
+        if group.is_matrix:
+            return settings.muon_lr * lr_setting.lr / settings.peak_lr
+        if group.is_bias and settings.bias_lr:
+            return settings.bias_lr * lr_setting.lr / settings.peak_lr
+        return lr_setting.lr
+
     def step(self, lr_setting: LrSetting, norm: Tensor) -> None:
         """Clip the gradient, whose current L2 norm is `norm`, and update the weights."""
         if self.settings.grad_clip:
             self.gradient.mul_((self.settings.grad_clip / (norm + 1e-6)).clamp(max=1))
         for group, torch_group in zip(self.buffers, self.inner.param_groups, strict=True):
-            torch_group["lr"] = 0.0 if lr_setting.head_only and not group.is_head else lr_setting.lr
+            torch_group["lr"] = 0.0 if group.is_matrix else self._lr_of(group, lr_setting)
         self.update()
-        if lr_setting.head_only and self.settings.optimizer != "sgd":
+        for group, buffer in self.buffers.items():
+            if group.is_matrix and not lr_setting.head_only:
+                momentum = self.inner.state[buffer]["momentum_buffer"]
+                lr = self._lr_of(group, lr_setting)
+                gradient = self.gradient[self.flat.spans[group]]
+                muon.muon_step(self.flat, buffer.detach(), gradient, momentum, lr)
+        if lr_setting.head_only and self.settings.is_adam:
             # Adam's bias correction must count from the step at which the backbone is unfrozen.
             for group, buffer in self.buffers.items():
                 if not group.is_head:

@@ -57,6 +57,10 @@ class Network(nn.Module):
         """
         raise NotImplementedError
 
+    def head_prefixes(self) -> tuple[str, ...]:
+        """Return the prefixes of the state-dict keys that belong to the layers of `head_names`."""
+        return tuple(f"{name}." for name in self.head_names())
+
 
 class AuxiliaryPool(nn.Module):
     """Pools a feature map to 2×2 for the auxiliary head.

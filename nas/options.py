@@ -322,6 +322,11 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
             raise UsageError(
                 "edges in --config does not fit its candidates and nodes. Use --space."
             )
+        if self.optimizer == "muon":
+            raise UsageError(
+                "--optimizer muon is for train.py: it would move a supernet's unused candidates as "
+                "fast as the others. Leave it out, or choose sgd, adam or adamw."
+            )
         if self.unrolled and (self.optimizer != "sgd" or self.nesterov or not self.decay_norms):
             raise UsageError(
                 "--unrolled looks one step of plain SGD ahead. Leave out --optimizer and "

@@ -29,7 +29,7 @@ class Schedule(TechniqueOptions):
     network: str
     image_size: int
 
-    def _decay_factor(self, epoch: int, start: float) -> float:
+    def _decay_factor(self, epoch: float, start: float) -> float:
         """Return the factor by which --scheduler scales the learning rate in `epoch`.
 
         The factor is 1 at epoch `start`, where the decay begins, and then falls towards 0.
@@ -37,6 +37,8 @@ class Schedule(TechniqueOptions):
         if self.scheduler == "multistep":
             return self.gamma ** sum(epoch >= milestone for milestone in self.milestones)
         elapsed = max(epoch - start, 0)
+        if self.scheduler == "triangular":
+            return max(1 - elapsed / (self.epochs - start), 0)
         if self.scheduler == "step":
             return self.gamma ** (elapsed // self.decay_period)
         if self.scheduler == "cosine":
@@ -56,7 +58,7 @@ class Schedule(TechniqueOptions):
             return (main_span - elapsed) / main_span
         return (span - elapsed) / (LINEAR_TAIL * main_span)
 
-    def _decayed_lr(self, epoch: int, start: float) -> float:
+    def _decayed_lr(self, epoch: float, start: float) -> float:
         """Return the learning rate in `epoch`, as it decays from the peak towards the minimum.
 
         `start` is the epoch at which the decay begins. Warm-up is not applied.
@@ -67,19 +69,21 @@ class Schedule(TechniqueOptions):
     def lr_at(self, epoch: int, step: int = 0, steps_per_epoch: int = 1) -> float:
         """Return the learning rate at `step` of `epoch`. Both count from 0.
 
-        Within an epoch, the rate changes only during a warm-up with --warmup smooth.
+        Within an epoch, the rate changes only during a warm-up with --warmup smooth, and with
+        --scheduler triangular.
         """
         peak, warmup, start_factor = self.peak_lr, self.warmup_epochs, self.warmup_from
         if self.warmup == "smooth":
             time = min(epoch + (step + 1) / steps_per_epoch, epoch + 1)
             if time <= warmup:
                 return peak * (start_factor + (1 - start_factor) * time / warmup)
-            # As in MSR-DARTS, decay counts from the last epoch of warm-up.
-            return self._decayed_lr(epoch, start=max(warmup - 1, 0))
-        if epoch >= warmup:
-            return self._decayed_lr(epoch, start=0)
-        decay = self._decay_factor(epoch, start=0) if self.warmup == "decaying-stairs" else 1
-        return peak * decay * min((epoch + 1) / warmup, 1)
+        elif epoch < warmup:
+            decay = self._decay_factor(epoch, start=0) if self.warmup == "decaying-stairs" else 1
+            return peak * decay * min((epoch + 1) / warmup, 1)
+        if self.scheduler == "triangular":
+            return self._decayed_lr(epoch + step / steps_per_epoch, start=warmup)
+        # As in MSR-DARTS, decay counts from the last epoch of a smooth warm-up.
+        return self._decayed_lr(epoch, start=max(warmup - 1, 0) if self.warmup == "smooth" else 0)
 
     def step_settings(self, epoch: int, step: int, steps_per_epoch: int) -> LrSetting:
         """Return a step's learning rate, and whether it trains only the classifier head."""

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from hvdarts.config.departures import departures, join_with_or
-from hvdarts.config.options import KernelOptions, ResolvedOptions
+from hvdarts.config.options import KernelOptions, ResolvedOptions, TechniqueOptions
 from hvdarts.config.resolve import PER_WORKER
 from hvdarts.exchange import rules
 from hvdarts.exchange.options import ExchangeOptions
@@ -105,8 +105,19 @@ def _training_line(start: StartingPoint, sampler: EpochSampler) -> str:
     limit = f"; --max-steps ends it at step {options.max_steps:,}" if options.max_steps else ""
     return (
         f"Training: {epochs} on {workers} ({'GPU' if start.on_gpu else 'CPU'}), global batch "
-        f"{sampler.global_batch:,}, peak learning rate {options.peak_lr:g}{limit}"
+        f"{sampler.global_batch:,}, {_describe_learning_rates(options)}{limit}"
     )
+
+
+def _describe_learning_rates(options: ResolvedOptions) -> str:
+    """Return the run's peak learning rates, with the name of any optimizer other than SGD."""
+    techniques = extract_options(TechniqueOptions, options)
+    text = f"peak learning rate {options.peak_lr:g}"
+    if techniques.bias_lr:
+        text += f" (biases {techniques.bias_lr:g})"
+    if options.optimizer == "muon":
+        return f"Muon at {techniques.muon_lr:g}, and SGD with {text}"
+    return text if options.optimizer == "sgd" else f"{options.optimizer} with {text}"
 
 
 def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
@@ -149,7 +160,7 @@ def _resume_lines(
     if options.epochs > stored_epochs:
         step = progress.cursor // sampler.global_batch
         lr = extract_options(Schedule, options).lr_at(progress.epoch, step, sampler.steps_per_epoch)
-        stretches = options.scheduler in ("cosine", "linear")
+        stretches = options.scheduler in ("cosine", "linear", "triangular")
         effect = "is stretched over the new length" if stretches else "carries on"
         caveat = "; this differs from a run planned at that length" if stretches else ""
         lines.append(
@@ -172,6 +183,8 @@ def _ineffective_options(start: StartingPoint, ranks: int, on_gpu: bool) -> dict
         and start.experiment.network.is_baseline
     ):
         reasons["grad_checkpointing"] = "it applies only to cells"
+    if "muon_lr" in start.flags and options.optimizer != "muon":
+        reasons["muon_lr"] = "it needs --optimizer muon"
     sends_fp16 = options.fp16_allreduce or extract_options(ExchangeOptions, options).codec == "fp16"
     if options.gradient_predivide_factor != 1 and not sends_fp16:
         reasons["gradient_predivide_factor"] = "it needs --fp16-allreduce"

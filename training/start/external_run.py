@@ -172,7 +172,7 @@ def convert_checkpoint(path: Path, stored: StoredNetwork, experiment: Experiment
     trainable = sum(key.endswith((".weight", ".bias")) for key in stored.state)
     if stored.spec.kind == "darts" and count != trainable:
         raise UsageError(f"The optimizer in {path} does not match its weights. Use --init-from.")
-    if ("betas" in first_group) != (options.optimizer != "sgd"):
+    if options.optimizer not in (("adam", "adamw") if "betas" in first_group else ("sgd",)):
         raise UsageError(
             f"{path} was not trained with {options.optimizer}. Set --optimizer to match."
         )

@@ -95,7 +95,7 @@ def select_initial_weights(
     """
     target, rows = network.state_dict(), _classifier_rows(trained, classes)
     state = trained.stored.with_image_size(network.spec.image_size).state
-    heads = tuple(f"{name}." for name in network.head_names())
+    heads = network.head_prefixes()
     kept = {
         key: value[rows] if key.startswith(heads) else value
         for key, value in state.items()
