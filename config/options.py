@@ -407,8 +407,19 @@ class TechniqueOptions:
     bias_lr: float | None = option(
         None, "The peak learning rate of the biases. Default: that of --peak-lr.", above=0
     )
+    linear_probe: bool = option(
+        False,
+        "Before the first epoch, fit the classifier on frozen features and validate it. The "
+        "finetune recipe does so if the classifier is new.",
+    )
     freeze_epochs: int = option(
         0, "Train only the classifier for this many epochs at the start.", min=0
+    )
+    freeze_batch_norm: str = option(
+        "with-body",
+        "When BatchNorm keeps its stored statistics in training. with-body means during "
+        "--freeze-epochs.",
+        choices=("with-body", "always", "never"),
     )
     ema: float = option(
         0.0, "Validate and save an exponential moving average of the weights, with this decay.",
@@ -685,6 +696,11 @@ class ResolvedTraining(ResolvedOptions, TrainOptions):
             )
         if self.optimizer == "muon" and not self.momentum:
             raise UsageError("--optimizer muon needs momentum. Raise --momentum.")
+        if self.freeze_batch_norm == "always" and self.kernels == "fused":
+            raise UsageError(
+                "--kernels fused cannot keep BatchNorm's statistics, as this run does. Leave it "
+                "out, or pass --freeze-batch-norm with-body."
+            )
         if self.compile and self.kernels == "fused":
             raise UsageError(
                 "--compile works on torch's layers, not on --kernels fused. Leave one out."

@@ -107,9 +107,11 @@ class Exchange(ABC):
     def backward(self, loss: Tensor) -> None:
         """Backpropagate `loss`, and add the result to the gradient accumulated in this step."""
         statistics, scaled = self.flat.copy_statistics(), self.scaler.scale(loss)
-        gradients = torch.autograd.grad(scaled, self.flat.parameters, materialize_grads=True)
+        trained = [i for i, parameter in enumerate(self.flat.parameters) if parameter.requires_grad]
+        parameters = [self.flat.parameters[i] for i in trained]
+        gradients = torch.autograd.grad(scaled, parameters, materialize_grads=True)
         # A few kernels, where backward() would launch one for each of hundreds of parameters.
-        torch._foreach_add_(self._gradient_views, gradients)
+        torch._foreach_add_([self._gradient_views[i] for i in trained], gradients)
         # Gradient checkpointing runs cells again, which updates their statistics a second time.
         self.flat.restore_statistics(statistics)
 
@@ -248,6 +250,12 @@ class Exchange(ABC):
         if optimizer_state:
             self.optimizer.load_state_dict(optimizer_state)
         self._start(state)  # On resuming, `state` merges the dicts of `state_dict` and `consensus`.
+
+    def adopt_weights(self) -> None:  # noqa: B027
+        """Take the network's weights as the starting point. They must be equal on all ranks.
+
+        Call this before the first step, after changing the weights by other means.
+        """
 
     def _start(self, state: dict[str, Any]) -> None:
         self._load_scaler(state)

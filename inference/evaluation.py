@@ -126,6 +126,7 @@ class Evaluator:
     ledger: DamagedImageTracker
     batch_size: int
     split: str = "val"  # The split's key in the loader and the ledger.
+    subset: np.ndarray | None = None  # The indices of the images to score, if not all.
 
     @torch.no_grad()
     def score(
@@ -143,7 +144,9 @@ class Evaluator:
         """
         world, split = self.world, self.split
         images, classes = len(self.ledger.sources[split]), len(self.ledger.sources[split].classes)
+        images = images if self.subset is None else len(self.subset)
         rounds = list(evaluation_rounds(images, self.batch_size, world.rank, world.size))
+        rounds = rounds if self.subset is None else [self.subset[indices] for indices in rounds]
         batches = self.loader.batches(
             [BatchRequest(split, indices) for indices in rounds if len(indices)]
         )

@@ -19,7 +19,7 @@ class FinalScore:
     images: int
     damaged: int
     origin: str  # Where the images came from: "test", "val" or "held out of train".
-    epoch: int  # The epoch of the checkpoint that was scored, counted from 1.
+    epoch: int  # The epoch of the checkpoint that was scored, from 1. A linear probe has 0.
     step: int
     chose_epoch: bool  # Whether these are also the validation images, which chose the best epoch.
     # A hash of the test images and their labels. Earlier releases did not record it.

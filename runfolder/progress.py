@@ -55,7 +55,7 @@ class RunProgress:
     measured_bytes: int = 0  # The length of exchange.jsonl.
     tally: EpochTotals = field(default_factory=EpochTotals)
     history: list[MetricsRow] = field(default_factory=list)  # One row for each finished epoch.
-    evaluations: list[MetricsRow] = field(default_factory=list)  # Validations inside epochs.
+    evaluations: list[MetricsRow] = field(default_factory=list)  # Those that end no epoch.
 
     @property
     def last_row(self) -> MetricsRow | None:
@@ -91,18 +91,20 @@ class RunProgress:
         """
         tally = self.tally
         may_be_best = not provisional or (self.best_top1 is None and self.last_row is None)
-        row: MetricsRow = {
-            "epoch": self.epoch + 1,
-            "step": self.step,
-            "lr": self.rate,
-            "train_loss": tally.mean(tally.loss),
-            "train_top1": 100 * tally.mean(tally.top1),
-            "train_top5": 100 * tally.mean(tally.top5),
-            **score,
-            "images_per_s": self.cursor / tally.seconds,
-            "data_wait": tally.waited / tally.seconds,
-            "time": round(time.time()),
-        }
+        row: MetricsRow = {"epoch": 0, "step": 0, **score, "time": round(time.time())}
+        if self.step:  # Before the first step, as for a linear probe, there is only the score.
+            row = {
+                "epoch": self.epoch + 1,
+                "step": self.step,
+                "lr": self.rate,
+                "train_loss": tally.mean(tally.loss),
+                "train_top1": 100 * tally.mean(tally.top1),
+                "train_top5": 100 * tally.mean(tally.top5),
+                **score,
+                "images_per_s": self.cursor / tally.seconds,
+                "data_wait": tally.waited / tally.seconds,
+                "time": row["time"],
+            }
         if tally.exchange:
             row["exchange"] = epoch_means(tally.exchange)
         if provisional:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from hvdarts.runtime.precision import autocast
 from hvdarts.training.compiling import CompiledNetwork
 from hvdarts.training.cuda_graphs import CudaGraphs, ExampleMaker, GraphFunction, GraphInputs
 from hvdarts.training.data import TrainingData, dummy_batch
+from hvdarts.training.linear_probe import fit_linear_probe, probe_image_count
 from hvdarts.training.schedules import Schedule
 from hvdarts.training.summary import network_lines
 from hvdarts.training.task import StepContext, StepResult, Task
@@ -69,6 +71,31 @@ class ClassificationTask(Task):
             f" --operations {shlex.quote(operations_file)}" if operations_file else ""
         )
         network.grad_checkpointing = options.grad_checkpointing
+        if options.linear_probe:
+            self.probe_images = probe_image_count(network, self.sampler.images)
+        self._is_body_frozen = False
+
+    def fit_probe(self, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
+        sample = np.sort(self.sampler.order(0)[: self.probe_images])
+        evaluator = replace(self._evaluator(ledger), split="train", subset=sample)
+        is_fitted = fit_linear_probe(self.network, evaluator, self.loss.label_smooth, after_round)
+        if is_fitted:
+            self.weights.broadcast_initial_weights()
+        return is_fitted
+
+    def _set_training_mode(self, epoch: int) -> None:
+        """Put the network in training mode, and freeze the parts that `epoch` does not train."""
+        is_body_frozen, heads = self.schedule.freezes_body(epoch), self.network.head_prefixes()
+        if is_body_frozen != self._is_body_frozen:
+            self._is_body_frozen = is_body_frozen
+            self.graphs.discard()
+            for name, parameter in self.network.named_parameters():
+                parameter.requires_grad_(not is_body_frozen or name.startswith(heads))
+        self.network.train()
+        if self.schedule.freezes_batch_norm(epoch):
+            for layer in self.network.modules():
+                if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+                    layer.eval()
 
     def train(
         self, epoch: int, cursor: int, contexts: Iterator[StepContext]
@@ -83,13 +110,15 @@ class ClassificationTask(Task):
             `keep` is the drop-path mask. `factors` is [loss multiplier, Mixup weight].
             """
             with autocast(images.device, self.precision):
-                outputs = self.compiled.forward(images, keep)
+                outputs = forward(images, keep)
             # `factors` is a tensor so that a CUDA graph can be replayed with new values.
             loss = self.loss(outputs, labels, label_weight=factors[1])
             optimizer.backward(loss * factors[0])
             return batch_metrics(loss, outputs[0], labels)
 
-        self.network.train()
+        self._set_training_mode(epoch)
+        # The fused kernels and the compiled network were built to train every layer.
+        forward = self.network if self._is_body_frozen else self.compiled.forward
         (run_micro_batch,) = self.graphs.wrap(
             [self.compiled.with_eager_fallback(forward_backward)], self.example_inputs(epoch)
         )
@@ -160,10 +189,13 @@ class ClassificationTask(Task):
             for n in sorted(self.sampler.local_micro_batch_sizes(), reverse=True)
         ]
 
-    def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
+    def _evaluator(self, ledger: DamagedImageTracker) -> Evaluator:
         data, world = self.data, self.optimizer.world
-        evaluator = Evaluator(world, data.loader, data.augmenter, ledger, data.val_batch_size)
-        with self.optimizer.consensus(), self.weights.average.applied(world):
+        return Evaluator(world, data.loader, data.augmenter, ledger, data.val_batch_size)
+
+    def evaluate(self, ledger: DamagedImageTracker, after_round: AfterRound) -> Score | None:
+        evaluator = self._evaluator(ledger)
+        with self.optimizer.consensus(), self.weights.average.applied(self.optimizer.world):
             logits = self._validation_forward()
             return evaluator.score(lambda images: (logits(images), None), after_round)
 
@@ -190,7 +222,13 @@ class ClassificationTask(Task):
     def describe(self, experiment: Experiment) -> list[str]:
         spec, cost = experiment.network, experiment.cost
         excesses = budget_excesses(experiment.provenance.cell_origin, spec, cost)
-        return [*network_lines(spec, cost), *(f"Budget: {phrase}" for phrase in excesses)]
+        lines = [*network_lines(spec, cost), *(f"Budget: {phrase}" for phrase in excesses)]
+        if self.probe_images:
+            lines.append(
+                f"Linear probe: the classifier is first fitted on the frozen features of "
+                f"{self.probe_images:,} images"
+            )
+        return lines
 
     def load_state_dict(self, saved: TrainingState | None) -> None:
         self.weights.load_state_dict(saved)
@@ -201,8 +239,10 @@ class ClassificationTask(Task):
     def data_wait_seconds(self) -> float:
         return self.data.loader.wait_seconds
 
-    def workload_key(self, epoch: int) -> tuple[int, bool]:
-        return self.schedule.image_size_in(epoch), self.schedule.drop_path_rate(epoch) > 0
+    def workload_key(self, epoch: int) -> tuple[int, bool, bool]:
+        schedule = self.schedule
+        drops_paths = schedule.drop_path_rate(epoch) > 0
+        return schedule.image_size_in(epoch), drops_paths, schedule.freezes_body(epoch)
 
     def load_seconds(self) -> float:
         return self.data.load_seconds()

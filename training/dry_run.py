@@ -162,6 +162,8 @@ def _estimate_run(
     )
     validations = len(epochs) + (count // options.eval_steps if options.eval_steps else 0)
     total = start_up + training + validations * validation
+    if task.probe_images and progress.last_row is None:
+        total += validation * (1 + task.probe_images / len(task.sources["val"]))
     ends_at_max_steps = progress.step + count == options.max_steps
     length = f"{count:,} step(s)" if ends_at_max_steps else f"{len(epochs):,} epoch(s)"
     files = options.keep_checkpoints + 1 + (len(epochs) if options.checkpoint_format else 0)

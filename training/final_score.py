@@ -121,9 +121,8 @@ def score_test_split(
             write_result(
                 folder.path / FINAL_SCORE_FILE, json.dumps(result | metadata, indent=2) + "\n"
             )
-            folder.log.info(
-                f"Test score of the best checkpoint (epoch {metadata['epoch']}): {score}"
-            )
+            best = f"epoch {position['epoch']}" if position["step"] else "the linear probe"
+            folder.log.info(f"Test score of the best checkpoint ({best}): {score}")
             if test_split.chose_epoch:
                 folder.log.warn(
                     "The test images are the validation images, which chose the epoch, so the test "

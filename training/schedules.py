@@ -87,9 +87,16 @@ class Schedule(TechniqueOptions):
 
     def step_settings(self, epoch: int, step: int, steps_per_epoch: int) -> LrSetting:
         """Return a step's learning rate, and whether it trains only the classifier head."""
-        return LrSetting(
-            self.lr_at(epoch, step, steps_per_epoch), head_only=epoch < self.freeze_epochs
-        )
+        return LrSetting(self.lr_at(epoch, step, steps_per_epoch), self.freezes_body(epoch))
+
+    def freezes_body(self, epoch: int) -> bool:
+        """Return whether `epoch` trains only the classifier."""
+        return epoch < self.freeze_epochs
+
+    def freezes_batch_norm(self, epoch: int) -> bool:
+        """Return whether BatchNorm normalises with its stored statistics in `epoch`."""
+        follows_body = self.freeze_batch_norm == "with-body"
+        return self.freeze_batch_norm == "always" or (follows_body and self.freezes_body(epoch))
 
     def drop_path_rate(self, epoch: int) -> float:
         """Return the drop-path probability, which rises linearly from 0 to --drop-path-prob."""

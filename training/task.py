@@ -52,6 +52,7 @@ class Task(ABC):
         # The images of each split, to name damaged ones.
         self.sources: Mapping[str, ImageSource] = {}
         self.warnings: list[str] = []  # The trainer shows these and empties the list.
+        self.probe_images = 0  # The images that `fit_probe` reads, or 0 if the run has no probe.
 
     @abstractmethod
     def load_state_dict(self, saved: TrainingState | None) -> None:
@@ -84,6 +85,13 @@ class Task(ABC):
         Score the same weights that a checkpoint would hold. Call `after_round` after each batch. If
         that call returns True, stop early and return None.
         """
+
+    def fit_probe(self, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
+        """Fit the classifier on frozen features, before the first step. All ranks must call this.
+
+        Return True when done. If `after_round` asks for a stop, change nothing and return False.
+        """
+        raise NotImplementedError
 
     def begin_epoch(self, epoch: int, ledger: DamagedImageTracker, after_round: AfterRound) -> bool:
         """Do any set-up that an epoch needs, such as rebuilding a supernet and `self.optimizer`.

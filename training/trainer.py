@@ -168,11 +168,18 @@ class Trainer:
         return limit is not None and step >= max(limit, self._earliest_pause_step) and ends_round
 
     @property
+    def _probe_due(self) -> bool:
+        """Whether the run starts with a linear probe that has not been validated yet."""
+        has_begun = self.progress.step > 0 or self.progress.last_row is not None
+        return self.task.probe_images > 0 and not has_begun
+
+    @property
     def _validation_scheduled(self) -> bool:
-        """Whether an unbroken run validates now: after an epoch, or every --eval-steps steps."""
+        """Whether an unbroken run validates now: after an epoch or a probe, or by --eval-steps."""
         step, every = self.progress.step, self.options.eval_steps
         periodic = every is not None and step % every == 0 and step >= self._earliest_pause_step
-        return self._epoch_over or (periodic and step != self.progress.validated_step)
+        is_unvalidated = step != self.progress.validated_step
+        return self._epoch_over or self._probe_due or (periodic and is_unvalidated)
 
     @property
     def _validation_due(self) -> bool:
@@ -208,7 +215,16 @@ class Trainer:
             yield self.progress.epoch
 
     def train(self, epoch: int) -> None:
-        """Take training steps until a validation is due or the ranks agree to stop."""
+        """Take training steps until a validation is due or the ranks agree to stop.
+
+        In a run with a linear probe, the first call only fits the probe.
+        """
+        if self._probe_due:
+            with self._timed():
+                self.watchdog.expect("the linear probe", slow=True)
+                after_round = partial(self._after_round, work="linear probe")
+                self.stopping = not self.task.fit_probe(self.ledger, after_round)
+            return
         if self._validation_due and not self.optimizer.drift.lead:
             return
         if not self.progress.cursor:
@@ -323,10 +339,10 @@ class Trainer:
         if flags.save and not self._pausing:
             self.save()
 
-    def _after_round(self, done: int, total: int) -> bool:
-        """Update the progress bar after a validation batch. Return True to ask for a stop."""
-        self.watchdog.expect("validation", slow=done == total)
-        self.log.bar("validation", done, total)
+    def _after_round(self, done: int, total: int, work: str = "validation") -> bool:
+        """Update the progress bar after a batch of `work`. Return True to ask for a stop."""
+        self.watchdog.expect(work, slow=done == total)
+        self.log.bar(work, done, total)
         return self._wants_to_stop()
 
     @contextmanager
@@ -367,6 +383,8 @@ class Trainer:
             )
             if ends_epoch:
                 self.log.info(epoch_line(progress.history[-1], self.options.epochs))
+            elif progress.step == 0:
+                self.log.info(f"Linear probe done: val {score}")
             else:
                 self.log.info(f"Validation at step {progress.step:,}: {score}")
 

@@ -24,9 +24,7 @@ class WeightState:
         # Horovod's broadcast_optimizer_state is not used, because it changes the weights of ranks
         # that have no optimizer state yet.
         if saved is None:
-            weights = self.optimizer.flat.weights
-            weights.copy_(self.world.broadcast(weights.cpu()))
-            self.average.reset()
+            self.broadcast_initial_weights()
             self.optimizer.start({})
             return
         self.network.load_state_dict(self.network.state_dict() | saved.state_dict)
@@ -34,6 +32,13 @@ class WeightState:
         self.average.reset(rows[self.world.rank] if len(rows) == self.world.size else None)
         self.network.load_state_dict(saved.training_state_dict or {}, strict=False)
         self.optimizer.start(saved.exchange, saved.optimizer)
+
+    def broadcast_initial_weights(self) -> None:
+        """Start all ranks and the moving average from rank 0's weights, before the first step."""
+        weights = self.optimizer.flat.weights
+        weights.copy_(self.world.broadcast(weights.cpu()))
+        self.average.reset()
+        self.optimizer.adopt_weights()
 
     def state_dict(self) -> TrainingState | None:
         """Return a CPU copy of the weights, their moving average and the optimizer state.

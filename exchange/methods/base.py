@@ -200,8 +200,11 @@ class ExchangeMethod(Exchange):
             "private": list(privates),
         }
 
-    def _start(self, state: dict[str, Any]) -> None:
+    def adopt_weights(self) -> None:
         self.weights.copy_(self.flat.weights)
+
+    def _start(self, state: dict[str, Any]) -> None:
+        self.adopt_weights()
         super()._start(state)
         saved_signature = state.get("signature", {})
         current_signature = state_signature(self.options, self.workers)

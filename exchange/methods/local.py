@@ -81,8 +81,8 @@ class OverlappedLocalSGD(LocalSGD):
         # sees them only at the end of the round, as it would have without that pause.
         self._next_weights: Tensor | None = None
 
-    def _start(self, state: dict[str, Any]) -> None:
-        super()._start(state)
+    def adopt_weights(self) -> None:
+        super().adopt_weights()
         self.round_start.copy_(self.flat.weights)
 
     def _private_state(self) -> CodecState:

@@ -90,14 +90,19 @@ class EpochSampler:
         steps = (np.arange(samples) for samples in (self.global_batch, last) if samples)
         return {len(indices) for step in steps for indices in self._local_micro_batches(step)}
 
+    def order(self, epoch: int) -> np.ndarray:
+        """Return the sample indices of a whole epoch, for all ranks together."""
+        order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
+        if self.balance is None:
+            return order
+        return balanced_samples(self.balance, (self.seed, Purpose.BALANCE, epoch))[order]
+
     def steps(self, epoch: int, cursor: int = 0) -> Iterator[StepSamples]:
         """Yield this rank's samples for each step of `epoch`.
 
         To resume partway, pass as `cursor` the number of samples that all ranks have already used.
         """
-        order = permutation((self.seed, Purpose.ORDER, epoch), self.images)
-        if self.balance is not None:
-            order = balanced_samples(self.balance, (self.seed, Purpose.BALANCE, epoch))[order]
+        order = self.order(epoch)
         while samples := self.batch_size_at(cursor):
             batch = order[cursor : cursor + samples]
             yield StepSamples(

@@ -43,11 +43,13 @@ def _select_kernels(
 ) -> KernelChoice:
     """Return whether this run should use the fused Triton kernels or torch's layers.
 
-    With --kernels auto, this may time both to find the faster. A search, or a run with --compile,
-    always uses torch's layers. All ranks must call this.
+    With --kernels auto, this may time both to find the faster. A search always uses torch's
+    layers, and so does a run with --compile or with frozen BatchNorm. All ranks must call this.
     """
     options = start.experiment.options
-    if not isinstance(options, ResolvedTraining) or options.compile:
+    if not isinstance(options, ResolvedTraining):
+        return KernelChoice("auto")
+    if options.compile or options.freeze_batch_norm == "always":
         return KernelChoice("auto")
     worker_batch = math.ceil(options.global_batch_size / options.count_workers(ranks))
     smaller_sizes = extract_options(Schedule, options).image_sizes() - {

@@ -114,7 +114,7 @@ def resolve_run(
         lacks_best
         and recovered.path
         and recovered.checkpoint
-        and recovered.checkpoint.progress.best_step
+        and recovered.checkpoint.progress.best_step is not None
     ):
         best = find_best_checkpoint(recovered.checkpoint, recovered.path.parent)
         lost_warning = WarningText(
