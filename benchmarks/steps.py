@@ -109,6 +109,6 @@ def onnx_inference(arch: str, batch: int) -> Callable[[], float]:
     network = ours.make_task(arch, batch, cuda=False).network
     images = ours.random_batch(batch, 224, torch.device("cpu"))[0].numpy()
     with tempfile.TemporaryDirectory() as folder:
-        write_onnx(network, "{}", Path(folder, "model.onnx"))
+        write_onnx(network, "{}", Path(folder, "model.onnx"), fp16=False)
         session = onnx_session(Path(folder, "model.onnx").read_bytes())
     return lambda: len(session.run(None, {"images": images})[0])

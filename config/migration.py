@@ -37,10 +37,10 @@ def with_stored_version(
 ) -> dict[str, Any]:
     """Return the values of a config file, plus the recipe's version if a run left that unset.
 
-    A search stores no number for a recipe's first version, whereas a user who gives none means the
-    latest. Only a search writes `edges`, which is no flag.
+    A run stores no number for a recipe's first version, whereas a user who gives none means the
+    latest.
     """
-    if "edges" in config and options_type.has_versions(config):
+    if options_type.stored_config_key in config and options_type.has_versions(config):
         return {"recipe_version": 1} | config
     return config
 

@@ -1,6 +1,6 @@
 """Builds hints about flags whose meaning in hvdarts differs from DARTS's or Horovod's scripts."""
 
-from hvdarts.config.options import ResolvedOptions, TrainOptions
+from hvdarts.config.options import SMALL_RECIPE, ResolvedOptions, TrainOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import RunRequest
 
@@ -16,7 +16,7 @@ def _per_worker_notice(request: RunRequest, options: ResolvedOptions) -> list[st
     batch, lr = options.batch_size, request.merged.learning_rate or options.peak_lr
     named = {"batch_size", "learning_rate"} & flags.keys()
     if (
-        options.recipe not in request.options_type.papers
+        options.recipe not in (*request.options_type.papers, SMALL_RECIPE)
         or not named
         or "global_batch_size" in request.user_values
     ):
@@ -57,13 +57,13 @@ def notices(
         lines.append(
             f"For this data and these flags, --recipe {request.recipe} is {options.recipe}."
         )
-    if not isinstance(options, TrainOptions) or options.recipe != "msr-darts":
+    if not isinstance(options, TrainOptions) or options.recipe not in ("msr-darts", SMALL_RECIPE):
         return lines
     if "recipe" not in request.user_values:
         if recipe_of_cell not in (None, options.recipe):
             lines.append(
-                f"{options.arch} is trained by the default recipe, msr-darts. To train it as its "
-                f"paper did, pass --recipe {recipe_of_cell}."
+                f"{options.arch} is trained by the default recipe, {options.recipe}. To train it "
+                f"as its paper did, pass --recipe {recipe_of_cell}."
             )
         example = read_recipe("horovod")
         matches_example = any(
@@ -78,7 +78,7 @@ def notices(
                 "For the network and schedule of Horovod's example, pass --recipe horovod."
             )
     if flags.get("epochs") == MSR_SCRIPT_EPOCHS or {"epochs", "warmup_epochs"} <= flags.keys():
-        warmup = flags.get("warmup_epochs", read_recipe(options.recipe)["warmup_epochs"])
+        warmup = flags.get("warmup_epochs", read_recipe("msr-darts")["warmup_epochs"])
         if warmup and warmup % 1 == 0:
             lines.append(
                 "Here --epochs includes the warm-up, whereas MSR-DARTS's script adds it. To "

@@ -9,12 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hvdarts.config.papers import PAPER_SETTINGS, PaperSettings, SupersededRecipe
+from hvdarts.config.papers import (
+    LATEST_VERSION,
+    PAPER_SETTINGS,
+    SUPERSEDED_TRAINING,
+    PaperSettings,
+    SupersededRecipe,
+)
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Compare, Resume, Trait
 from hvdarts.utils.options import format_value, option
 
+SMALL_RECIPE = "small"
 RECIPES = (
     "msr-darts",
     "darts",
@@ -24,6 +31,7 @@ RECIPES = (
     "cifar10",
     "nb201",
     "horovod",
+    SMALL_RECIPE,
     "fast",
     "finetune",
     "demo",
@@ -227,8 +235,16 @@ class RunOptions:
     """Options for a run's recipe, folder, seed and length."""
 
     recipe: str | None = option(
-        None, "A named set of defaults. Default: msr-darts, or demo when there is no data.",
+        None,
+        "A named set of defaults. Default: small for under 100,000 training images, msr-darts for "
+        "more, and demo when there is no data.",
         section="run", choices=RECIPES,
+    )  # fmt: skip
+    recipe_version: int | None = option(
+        None,
+        "Version 1 has the recipes finetune and fast of hvdarts 0.3.0, and msr-darts as the "
+        "default for any data. Default: the latest.",
+        Resume.INHERITED, Compare.NEVER, min=1, max=LATEST_VERSION,
     )  # fmt: skip
     config: str | None = option(
         None, "Read options from this TOML file. Flags override the file.",
@@ -563,6 +579,7 @@ class SharedOptions(
     default_recipe: ClassVar[str]
     init_recipe: ClassVar[str | None] = None  # The default with --init-from or --pretrained.
     recipe_folder: ClassVar[Path] = Path(__file__).with_name("recipes")
+    stored_config_key: ClassVar[str]  # A key of every run's config.toml, which users do not write.
     recipes_without_data: ClassVar[tuple[str, ...]] = ()
     papers: ClassVar[Mapping[str, PaperSettings]]
     superseded: ClassVar[Mapping[tuple[str, int | None], SupersededRecipe]] = {}
@@ -643,7 +660,8 @@ class ResolvedOptions(SharedOptions):
 
     def format_option(self, name: str) -> str:
         """Return the value of the option `name` as a user would type it."""
-        return format_value(getattr(self, name))
+        value = getattr(self, name)
+        return format_value((value or 1) if name == "recipe_version" else value)
 
     def has_paper_dataset(self, counts: dict[str, int], paper: dict[str, int]) -> bool:
         """Return whether the run has as many classes and images as the paper it reproduces.
@@ -677,6 +695,24 @@ class TrainOptions(
     """All the options of train.py."""
 
     command, default_recipe, init_recipe, papers = "train", "msr-darts", "finetune", PAPER_SETTINGS
+    superseded, stored_config_key = SUPERSEDED_TRAINING, "schedule_version"
+
+    @staticmethod
+    def has_versions(values: Mapping[str, Any]) -> bool:
+        return True
+
+    @staticmethod
+    def add_implied_values(
+        values: dict[str, Any], stated: dict[str, Any], flags: dict[str, Any]
+    ) -> dict[str, Any]:
+        values = {"recipe_version": LATEST_VERSION} | values
+        implied: dict[str, Any] = {}
+        if values["recipe_version"] is None and values.get("freeze_epochs"):
+            implied["freeze_batch_norm"] = "never"
+        shapes_auxiliary = "auxiliary_weight" in stated or stated.get("variant") == "aux_bn"
+        if shapes_auxiliary and values["recipe"] in (SMALL_RECIPE, "fast"):
+            implied["auxiliary"] = True
+        return values | {name: value for name, value in implied.items() if name not in stated}
 
     @staticmethod
     def resolved_type() -> type[ResolvedOptions]:

@@ -35,4 +35,20 @@ class SupersededRecipe:
     """An earlier version of a --recipe preset, kept so that runs started with it can resume."""
 
     values: dict[str, Any]  # The options that differ from today's recipe.
-    warms_up_above: int
+    warms_up_above: int = 0
+
+
+LATEST_VERSION = 2  # The `recipe_version` of every recipe that has been revised.
+_SGD_WITH_COSINE = {"optimizer": "sgd", "scheduler": "cosine", "warmup_from": None}
+SUPERSEDED_TRAINING: dict[tuple[str, int | None], SupersededRecipe] = {  # By recipe and version.
+    ("finetune", None): SupersededRecipe(
+        _SGD_WITH_COSINE
+        | {"peak_lr": 0.01, "warmup_epochs": 0.5, "crop_scale": 0.35, "linear_probe": False}
+        | {"freeze_epochs": 1, "freeze_batch_norm": "with-body"}
+    ),
+    ("fast", None): SupersededRecipe(
+        _SGD_WITH_COSINE
+        | {"bias_lr": None, "warmup_epochs": 5.0, "auxiliary": True}
+        | {"crop_scale": 0.08, "color_jitter": (0.4, 0.4, 0.4, 0.2)}
+    ),
+}

@@ -4,7 +4,7 @@ import re
 import string
 from dataclasses import dataclass, replace
 
-from hvdarts.config.options import MIN_IMAGE_SIZE, ResolvedOptions, TechniqueOptions
+from hvdarts.config.options import MIN_IMAGE_SIZE, SMALL_RECIPE, ResolvedOptions, TechniqueOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.exchange.options import ExchangeOptions
@@ -23,6 +23,12 @@ from hvdarts.utils.options import extract_options, flag_name, options_with
 
 PER_WORKER = {"learning_rate": "peak_lr", "batches_per_allreduce": "global_batch_size"}
 MAX_CIFAR_IMAGE_SIZE = 64
+# For a recipe with one of these optimizers: the options that mean SGD unless --optimizer is given.
+_SGD_OPTIONS = {
+    "adamw": {"peak_lr"},
+    "muon": {"peak_lr", "learning_rate", "learning_rate_min"}
+    | {"momentum", "nesterov", "weight_decay"},
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class DataTraits:
     is_imagenet: bool = False  # Published scores ignore its EXIF tags.
     classes: int = 0
     all_classes: int = 0  # Before --classes chose some.
+    images: int = 0  # The number of training images.
 
 
 def _refuse_mixed_styles(base: Overrides, overrides: Overrides, origin: str) -> None:
@@ -82,6 +89,8 @@ def _override(
     messages.
     """
     _refuse_mixed_styles(base, overrides, origin)
+    if "bias_lr" in base and overrides.get("optimizer") not in (None, base.get("optimizer", "sgd")):
+        base = base | {"bias_lr": None}  # It was chosen for the other optimizer.
     if "epochs" in overrides:
         epochs = overrides["epochs"]
         if "warmup_epochs" in base and _scales_warmup(base, overrides):
@@ -92,11 +101,30 @@ def _override(
         base = _to_global(base, workers)
         if "peak_lr" not in overrides:
             scale = overrides["global_batch_size"] / base["global_batch_size"]
+            is_finetuning = base["recipe"] == "finetune" and base["recipe_version"]
+            if is_finetuning and base["optimizer"] == "adamw":
+                scale **= 0.5  # Adam normalises the gradient, so only the noise of a step falls.
             rates = base.keys() & {"peak_lr", "learning_rate_min"}
             base = base | {name: base[name] * scale for name in rates}
     elif "peak_lr" in overrides:
         base = _to_global(base | overrides, workers)
     return base | overrides
+
+
+def _adapt_recipe(recipe: Overrides, stated: Overrides) -> Overrides:
+    """Return a `recipe`'s values, changed so that the user's options have their usual meaning.
+
+    A learning rate is SGD's unless the user names an optimizer. And the default recipe of a small
+    set takes per-worker options, as that of a large set does.
+    """
+    names_optimizer = stated.keys() & {"optimizer", "muon_lr"}
+    if stated.keys() & _SGD_OPTIONS.get(recipe.get("optimizer", ""), ()) and not names_optimizer:
+        recipe = recipe | {"optimizer": "sgd", "bias_lr": None, "freeze_batch_norm": "with-body"}
+    is_per_worker = stated.keys() & {"batch_size", *PER_WORKER}
+    if recipe["recipe"] == SMALL_RECIPE and is_per_worker and "global_batch_size" not in stated:
+        per_worker = {"batch_size": recipe["global_batch_size"], "learning_rate": recipe["peak_lr"]}
+        return {k: v for k, v in recipe.items() if k not in PER_WORKER.values()} | per_worker
+    return recipe
 
 
 def _scales_warmup(base: Overrides, overrides: Overrides) -> bool:
@@ -137,12 +165,12 @@ def resolve(
     options_type, is_large = request.options_type, traits.classes >= 1000 and not traits.small_size
     requested = request.inherited | request.user_values
     request = replace(request, recipe=options_type.variant(request.recipe, requested, is_large))
-    values = read_recipe(request.recipe, options_type) | request.inherited
+    values = read_recipe(request.recipe, options_type)
     version = (values | requested).get("recipe_version")
     superseded = options_type.superseded.get((request.recipe, version))
-    values |= superseded.values if superseded else {}
+    values |= (superseded.values if superseded else {}) | request.inherited
     origin = f"--recipe {request.recipe}"
-    values |= {"recipe": request.recipe}
+    values = _adapt_recipe(values | {"recipe": request.recipe}, request.user_values)
     values |= {
         name: value for name, value in request.user_values.items() if name == "schedule_version"
     }

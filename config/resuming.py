@@ -2,10 +2,11 @@
 
 from dataclasses import asdict, dataclass, replace
 
+from hvdarts.config.data_defaults import recipe_follows_data
 from hvdarts.config.migration import earlier_defaults
-from hvdarts.config.options import ResolvedOptions, TechniqueOptions
+from hvdarts.config.options import SMALL_RECIPE, ResolvedOptions, TechniqueOptions
 from hvdarts.config.request import Overrides, RunRequest
-from hvdarts.config.resolve import DataTraits, check_options, resolve
+from hvdarts.config.resolve import PER_WORKER, DataTraits, check_options, resolve
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import NOT_CARRIED_OVER, UNCHANGEABLE, Resume, Trait
 from hvdarts.utils.options import extract_options, flag_name, options_with
@@ -65,6 +66,8 @@ def resumed_options(
     change an option that must stay fixed. `where` is the run folder, for the error message.
     """
     cls = type(stored)
+    if stored.recipe == SMALL_RECIPE and recipe_follows_data(request):
+        request = replace(request, recipe=SMALL_RECIPE)
     inherited = {name: getattr(stored, name) for name in options_with(cls, Resume.INHERITED)}
     request = replace(request, inherited=first_launch.inherited | inherited)
     earlier = earlier_flags(request, stored, traits)
@@ -114,7 +117,7 @@ def _as_first_launched(request: RunRequest, first_flags: Overrides) -> RunReques
     An original flag is not restored if it would conflict with the other options in `request`.
     """
     first = request.with_flags(first_flags)
-    if first.merged.global_batch_size or first.merged.peak_lr:
+    if first.user_values.keys() & PER_WORKER.values():
         first = first.with_flags({"batches_per_allreduce": None})
     if first.merged.warmup_epochs > first.merged.epochs and "warmup_epochs" in first.user_values:
         first = first.with_flags({"epochs": request.merged.epochs})

@@ -136,7 +136,7 @@ def widest_in_time(widths: range, latency: Callable[[int], float], limit: float)
             return None
         width, time = widths[low], latency(widths[low])
         if high == len(widths):
-            guess = width * min((limit / time) ** 0.7, 3)
+            guess: float = width * min((limit / time) ** 0.7, 3)
         else:
             guess = width + (widths[high] - width) * (limit - time) / (latency(widths[high]) - time)
         index = min(max(bisect.bisect_right(widths, guess) - 1, low + 1), high - 1)

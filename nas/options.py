@@ -9,6 +9,7 @@ from typing import Any
 
 from hvdarts.config import options
 from hvdarts.config.options import ResolvedOptions, SharedOptions, TrainOptions
+from hvdarts.config.papers import LATEST_VERSION
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import Overrides
 from hvdarts.nas import recipes
@@ -177,6 +178,7 @@ class SearchOptions(
 
     command, default_recipe, init_recipe = "search", recipes.DEFAULT_RECIPE, recipes.INIT_RECIPE
     recipe_folder, papers, superseded = recipes.FOLDER, recipes.PAPERS, recipes.SUPERSEDED
+    stored_config_key = "edges"
     recipes_without_data = (RANDOM_METHOD,)
     curves = (
         ("Architecture/Entropy_normal", "entropy_normal", 1),
@@ -191,7 +193,7 @@ class SearchOptions(
     )  # fmt: skip
     recipe_version: int | None = option(
         None, "The version of a recipe that has been revised. Default: the latest.",
-        Resume.INHERITED, Trait.NOT_IN_PAPERS, min=1, max=recipes.LATEST_VERSION,
+        Resume.INHERITED, Trait.NOT_IN_PAPERS, min=1, max=LATEST_VERSION,
     )  # fmt: skip
     save: str | None = option(
         None, "The run folder. Default: runs/search-RECIPE-seedN.",
@@ -248,7 +250,7 @@ class SearchOptions(
         """Return `values` plus the options that --space implies, such as --candidates."""
         values = values | {"method_file": None} if values.get("method") != USER_METHOD else values
         if SearchOptions.has_versions(values):
-            values = {"recipe_version": recipes.LATEST_VERSION} | values
+            values = {"recipe_version": LATEST_VERSION} | values
         elif "recipe_version" not in flags:  # Flags have replaced the method of a config file.
             values = values | {"recipe_version": None}
         if values.get("edges") and not flags.keys() & {"space", "candidates", "nodes"}:
@@ -292,8 +294,6 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
         return self.format_option("method")
 
     def format_option(self, name: str) -> str:
-        if name == "recipe_version":
-            return str(self.recipe_version or 1)
         if name != "method":
             return super().format_option(name)
         aliases = {method: alias for alias, method in ALIASES.items()}

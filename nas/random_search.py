@@ -13,6 +13,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from hvdarts.config.papers import LATEST_VERSION
 from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.config.resuming import earlier_flags, settings_mismatch
@@ -34,7 +35,6 @@ from hvdarts.nas.deriving import CellDeriver, check_max_skips
 from hvdarts.nas.final_network import build_budget
 from hvdarts.nas.methods.proxies import PROXIES, sample_proxy_batch
 from hvdarts.nas.options import ResolvedSearch
-from hvdarts.nas.recipes import LATEST_VERSION
 from hvdarts.nas.spaces.rules import darts_rule, random_scores
 from hvdarts.nas.supernet.spec import SupernetSpec
 from hvdarts.nas.task_setup import SearchSetup, network_spec

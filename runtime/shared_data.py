@@ -118,4 +118,5 @@ def dataset_traits(dataset: Dataset) -> DataTraits:
     """Return the properties of a data set that option defaults depend on, such as image size."""
     size, imagenet = small_image_size(dataset.train), is_imagenet(dataset.val)
     classes, all_classes = len(dataset.classes), len(dataset.all_classes or dataset.classes)
-    return DataTraits(size and max(size), dataset.mirror, imagenet, classes, all_classes)
+    small_size, images = size and max(size), len(dataset.train)
+    return DataTraits(small_size, dataset.mirror, imagenet, classes, all_classes, images)

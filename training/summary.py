@@ -6,8 +6,9 @@ The "plan" is the summary of settings that a run prints when it starts.
 import os
 from pathlib import Path
 
+from hvdarts.config.data_defaults import SMALL_SET_IMAGES
 from hvdarts.config.departures import departures, join_with_or
-from hvdarts.config.options import KernelOptions, ResolvedOptions, TechniqueOptions
+from hvdarts.config.options import SMALL_RECIPE, KernelOptions, ResolvedOptions, TechniqueOptions
 from hvdarts.config.resolve import PER_WORKER
 from hvdarts.exchange import rules
 from hvdarts.exchange.options import ExchangeOptions
@@ -120,6 +121,13 @@ def _describe_learning_rates(options: ResolvedOptions) -> str:
     return text if options.optimizer == "sgd" else f"{options.optimizer} with {text}"
 
 
+def _describe_augmentation(options: ResolvedOptions) -> str:
+    crops = f"crops of {options.crop_scale:.0%} of a photo or more"
+    if options.network == "cifar":
+        crops = f"shifts of up to {options.pad} px" if options.pad else "no shifts"
+    return f"{crops}, {'' if any(options.color_jitter) else 'no '}colour jitter"
+
+
 def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
     """Return a line to print that names the run's --recipe, a preset of training settings.
 
@@ -127,6 +135,12 @@ def _recipe_line(experiment: Experiment, micro_batch_sizes: list[int]) -> str:
     """
     options = experiment.options
     line = f"Recipe: {options.recipe}"
+    if options.recipe == SMALL_RECIPE:
+        head = "an" if experiment.network.auxiliary else "no"
+        return (
+            f"{line}, for under {SMALL_SET_IMAGES:,} images: epochs and batch as above, "
+            f"{_describe_augmentation(options)}, {head} auxiliary head"
+        )
     if options.recipe == "fast":
         return f"{line}, which is not comparable with papers and has not yet been run on ImageNet"
     if options.recipe not in options.papers:
@@ -250,6 +264,8 @@ def out_of_memory_advice(start: StartingPoint, sampler: EpochSampler) -> str:
         f"--batch-size {max(2, largest // 2)} "
         f"--val-batch-size {max(1, options.val_batch_size // 2)}"
     )
+    if options.optimizer != "sgd":  # A learning rate alone would mean SGD.
+        advice += f" --optimizer {options.optimizer}"
     if per_worker:
         advice += f" (in place of {' and '.join(per_worker)})"
     if isinstance(options, KernelOptions):

@@ -66,6 +66,8 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
         content.setdefault("kernels_chosen_on", "")
         content.setdefault("exchange", {})
         content["options"] = {"schedule_version": 1} | stored["options"]
+        if content["options"].get("freeze_epochs"):
+            content["options"].setdefault("freeze_batch_norm", "never")
         tally = {"exchange": {}} | stored["progress"]["tally"]
         content["progress"] = {"measured_bytes": 0} | stored["progress"] | {"tally": tally}
     if "provenance" not in content:

@@ -32,7 +32,6 @@ PAPERS = {
     "gdas": _cifar_paper(256, 0.025),
     "fair-darts": _cifar_paper(128, 0.005),
 }
-LATEST_VERSION = 2  # The `recipe_version` of every recipe that has been revised.
 SUPERSEDED: dict[tuple[str, int | None], SupersededRecipe] = {  # By recipe and `recipe_version`.
     ("pc-darts-imagenet", None): SupersededRecipe(
         {"color_jitter": (0.4, 0.4, 0.4, 0.2), "arch_grad_clip": 0.0}, warms_up_above=0

@@ -40,6 +40,7 @@ def settings_of_begun_runs(row: StudyRow, row_folder: Path) -> dict[str, Overrid
         file = next((file for file in files if has_begun(file.parent)), None)
         if file:
             configs[command] = read_config(options_type, file)
+    configs["train"].setdefault("recipe_version", 1)
     if configs["search"]:
         configs["search"].setdefault("recipe_version", 1)
     if "final_image_size" in configs["search"]:  # The search's budget is for this size.

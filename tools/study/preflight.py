@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from hvdarts.config.data_defaults import with_data_defaults
 from hvdarts.config.options import TrainOptions
 from hvdarts.config.request import Overrides, RunRequest, read_request
 from hvdarts.config.resolve import resolve
@@ -122,8 +123,9 @@ class Preflight:
         experiment = resolve_run(
             request, setup, dataset, folder, RecoveredCheckpoint(), ranks, cpu
         ).experiment
-        min_batch = resolve(request, self.ranks or 1, dataset_traits(dataset)).global_batch_size
-        require_valid_global_batch(min_batch, len(dataset.train), self.ranks or 1)
+        traits, fewest_ranks = dataset_traits(dataset), self.ranks or 1
+        smallest = resolve(with_data_defaults(request, traits, fewest_ranks), fewest_ranks, traits)
+        require_valid_global_batch(smallest.global_batch_size, len(dataset.train), fewest_ranks)
         return experiment
 
     def _set_up_search(self, settings: Overrides) -> CheckedRun:
@@ -250,7 +252,7 @@ def _idle_settings(row: StudyRow, old_record: RowRecord | None) -> frozenset[str
 def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
     """Return the name of a recipe (preset of options) to recommend for `training`, or None.
 
-    The default recipe is meant for ImageNet. So a recipe for small images is recommended if the
+    The default recipes are meant for photos. So a recipe for small images is recommended if the
     user trains the CIFAR network without choosing a recipe.
     """
     spec = training.network

@@ -72,7 +72,7 @@ def inherit_provenance(provenance: Provenance, source: StoredNetwork) -> Provena
     )
 
 
-def _classifier_rows(trained: TrainedModel, classes: list[str]) -> list[int] | None:
+def classifier_rows(trained: TrainedModel, classes: list[str]) -> list[int] | None:
     """Return the output of `trained` for each of `classes`, or None if its classes are others."""
     stored = trained.stored
     known = trained.classes if stored.has_class_names else stored.listed_classes
@@ -93,7 +93,7 @@ def select_initial_weights(
     any order. The auxiliary head may be missing from `trained`. Raises a UsageError if any other
     tensor of `network` is missing from `trained`, or has another shape there.
     """
-    target, rows = network.state_dict(), _classifier_rows(trained, classes)
+    target, rows = network.state_dict(), classifier_rows(trained, classes)
     state = trained.stored.with_image_size(network.spec.image_size).state
     heads = network.head_prefixes()
     kept = {

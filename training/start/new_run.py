@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from hvdarts.config.data_defaults import with_data_defaults
 from hvdarts.config.options import CellOptions, ResolvedOptions, ResolvedTraining
 from hvdarts.config.papers import PAPER_SETTINGS
 from hvdarts.config.recipes import read_recipe
@@ -110,6 +111,8 @@ def new_experiment(
 
     Returns them as an Experiment, together with notes for the user on --arch and on any budget.
     """
+    traits = dataset_traits(dataset)
+    request = with_data_defaults(request, traits, workers)
     stated, classes = extract_options(CellOptions, request.merged), len(dataset.classes)
     arch = resolve_arch(stated.arch, request.operations)
     if arch.cells is None:
@@ -117,10 +120,10 @@ def new_experiment(
         request = replace(request, inherited=request.inherited | BASELINE_VALUES)
     notes, limits = arch.notes, limits_of(stated)
     if limits:
-        spec = network_spec(resolve(request, workers, dataset_traits(dataset)), arch, classes)
+        spec = network_spec(resolve(request, workers, traits), arch, classes)
         request, note = _within_limits(request, spec, limits)
         notes = (*notes, note)
-    options = extract_options(ResolvedTraining, resolve(request, workers, dataset_traits(dataset)))
+    options = extract_options(ResolvedTraining, resolve(request, workers, traits))
     options = replace(options, arch=arch.text())
     spec = network_spec(options, arch, classes)
     check_user_operations(spec)

@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from hvdarts.config.data_defaults import default_recipe_for, recipe_follows_data
 from hvdarts.config.options import KernelOptions, ResolvedTraining
 from hvdarts.config.request import RunRequest
 from hvdarts.config.resuming import with_stored_settings
@@ -20,13 +21,17 @@ from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.expected_inputs import require_expected_inputs
 from hvdarts.runtime.machine import Machine, configure_machine
 from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
-from hvdarts.runtime.shared_data import open_shared_dataset
+from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.training.fusing.cache import KernelCache
 from hvdarts.training.fusing.choice import KernelChoice, choose_kernels
 from hvdarts.training.fusing.trial import KernelWorkload
 from hvdarts.training.schedules import Schedule
-from hvdarts.training.start.recovery import choose_run_folder, find_resume_checkpoint
+from hvdarts.training.start.recovery import (
+    choose_run_folder,
+    find_resume_checkpoint,
+    recipe_of_begun_run,
+)
 from hvdarts.training.start.resolve_run import resolve_run
 from hvdarts.training.start.task_setup import StartingPoint, TaskSetup
 from hvdarts.training.summary import startup_warnings
@@ -83,6 +88,21 @@ def _select_kernels(
     )
 
 
+def _with_recipe_for_folder(request: RunRequest, setup: TaskSetup, world: World) -> RunRequest:
+    """Return `request` with its recipe decided, if the run folder is to be named after it.
+
+    This may open the data to count its images. All ranks must call this.
+    """
+    if request.merged.save or request.resume_from or not recipe_follows_data(request):
+        return request
+    recipe = run_on_rank_0(world, lambda: recipe_of_begun_run(request, setup))
+    if recipe is None:
+        seen = run_on_rank_0(world, lambda: setup.seen_images(request))
+        dataset = open_shared_dataset(world, request.merged, seen=seen)
+        recipe = default_recipe_for(dataset_traits(dataset))
+    return replace(request, recipe=recipe)
+
+
 def prepare_launch(
     request: RunRequest, setup: TaskSetup, world: World, watchdog: Watchdog
 ) -> tuple[StartingPoint, Dataset, RunFolder, Machine]:
@@ -92,6 +112,7 @@ def prepare_launch(
     folder and this rank's hardware settings.
     """
     watchdog.set_limits(request.merged.timeout, request.merged.start_timeout)
+    request = _with_recipe_for_folder(request, setup, world)
     folder = RunFolder(run_on_rank_0(world, lambda: choose_run_folder(request, setup)), world)
     # The checkpoint reaches the other ranks later, inside `start`.
     with synchronised_errors(world):

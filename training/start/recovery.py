@@ -6,6 +6,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from hvdarts.config.options import SMALL_RECIPE
 from hvdarts.config.request import RunRequest
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.runfolder.folder import RunFolder
@@ -13,6 +14,7 @@ from hvdarts.runfolder.ownership import require_no_user_files
 from hvdarts.runfolder.rotation import LATEST, RecoveredCheckpoint, find_latest_checkpoint
 from hvdarts.training.start.task_setup import TaskSetup
 from hvdarts.utils.errors import UsageError
+from hvdarts.utils.toml_files import load_toml
 
 
 def _hvdarts_run_folder(source: Path) -> Path | None:
@@ -42,6 +44,21 @@ def choose_run_folder(request: RunRequest, setup: TaskSetup) -> Path:
         name = path.name if path.is_dir() else path.parent.name
         return _hvdarts_run_folder(Path(source)) or Path("runs", f"{name}-continued-{path_hash}")
     return Path("runs", f"{setup.folder_prefix(request)}-{request.recipe}-seed{stated.seed}")
+
+
+def recipe_of_begun_run(request: RunRequest, setup: TaskSetup) -> str | None:
+    """Return the recipe of a run that this command continues, whatever the size of its data.
+
+    The command has no --recipe and no --save, so its folder is named after that recipe.
+    """
+    large = choose_run_folder(request, setup)
+    small = choose_run_folder(replace(request, recipe=SMALL_RECIPE), setup)
+    has_run = all((large / name).exists() for name in (LATEST, "config.toml"))
+    if has_run and "recipe_version" not in load_toml(large / "config.toml"):
+        return request.recipe  # Version 1 had this one default.
+    if request.resume_from is not None:
+        return SMALL_RECIPE if small.exists() else request.recipe
+    return None
 
 
 def find_resume_checkpoint(

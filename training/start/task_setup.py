@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdarts.config.data_defaults import with_data_defaults
 from hvdarts.config.notices import notices
 from hvdarts.config.options import CellOptions, ResolvedOptions
 from hvdarts.config.request import RunRequest
@@ -31,12 +32,14 @@ from hvdarts.models.provenance import HELD_OUT, UsedImages
 from hvdarts.models.spec import NetworkSpec
 from hvdarts.models.timm_models import timm_preprocessing
 from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
+from hvdarts.runtime.shared_data import dataset_traits
 from hvdarts.training.start.external_run import (
     convert_checkpoint,
     network_overrides,
     require_matching_network,
 )
 from hvdarts.training.start.fine_tuning import (
+    classifier_rows,
     inherit_provenance,
     inherited_options,
     select_initial_weights,
@@ -47,6 +50,8 @@ from hvdarts.training.start.first_run_advice import first_run_advice
 from hvdarts.training.start.new_run import new_experiment, paper_recipe_for
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
+
+_WITHOUT_PROBE = {"linear_probe": False}  # For a kept classifier, or for random features.
 
 
 @dataclass(frozen=True)
@@ -91,9 +96,10 @@ def _read_init_from(request: RunRequest) -> TrainedModel:
 def _start_from_checkpoint(request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
     """Return the settings and initial weights of a run that fine-tunes the --init-from model."""
     path, trained = str(request.merged.init_from), _read_init_from(request)
-    request = replace(
-        request, inherited=inherited_options(trained.stored.spec, trained.preprocessing)
-    )
+    inherited = inherited_options(trained.stored.spec, trained.preprocessing)
+    if classifier_rows(trained, list(dataset.classes)):
+        inherited |= _WITHOUT_PROBE
+    request = replace(request, inherited=inherited)
     experiment, notes = new_experiment(request, dataset, workers)
     network = build_network(experiment.network)
     weights, note = select_initial_weights(trained, network, experiment.classes, path)
@@ -118,7 +124,9 @@ def _start_from_pretrained(
             "timm/resnet18.a1_in1k. For a file of weights, give only --init-from FILE."
         )
     settings, spec = timm_preprocessing(arch.name), NetworkSpec(kind=arch.kind, name=arch.name)
-    request = replace(request, inherited=inherited_options(spec, settings))
+    inherited = inherited_options(spec, settings)
+    has_same_classes = dataset_traits(dataset).is_imagenet and len(dataset.classes) == 1000
+    request = replace(request, inherited=inherited | (_WITHOUT_PROBE if has_same_classes else {}))
     experiment, notes = new_experiment(request, dataset, workers)
     weights = fetch_pretrained_weights(experiment.network) if fetch else {}
     provenance = replace(
@@ -189,6 +197,8 @@ class TaskSetup:
             return _start_from_pretrained(request, dataset, workers, self.fetches_weights)
         if request.merged.init_from:
             return _start_from_checkpoint(request, dataset, workers)
+        request = replace(request, inherited=_WITHOUT_PROBE)
+        request = with_data_defaults(request, dataset_traits(dataset), workers)
         experiment, notes = new_experiment(request, dataset, workers)
         advice = notices(request, experiment.options, paper_recipe_for(experiment.network))
         return StartingPoint(experiment, (*notes, *(f"Notice: {text}" for text in advice)))

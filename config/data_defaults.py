@@ -1,0 +1,66 @@
+"""Chooses the recipe of a new training run, and its batch size and length, from the data's size."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from hvdarts.config.options import SMALL_RECIPE, TrainOptions
+from hvdarts.config.recipes import read_recipe
+from hvdarts.config.request import RunRequest
+from hvdarts.config.resolve import DataTraits
+
+SMALL_SET_IMAGES = 100_000  # A set with fewer training images is small.
+MIN_WORKER_BATCH = 8  # BatchNorm's statistics are poor on fewer images.
+LR_PER_IMAGE = 0.05 / 32  # SGD's peak learning rate grows with the batch.
+# A short run underfits, so small images are shifted by fewer pixels in it.
+EPOCHS_PER_PIXEL_OF_PADDING = 10
+
+
+class _Sizes(NamedTuple):
+    below_images: int
+    batch: int
+    epochs: int
+
+
+_SIZES = (_Sizes(10_000, 32, 100), _Sizes(40_000, 64, 80), _Sizes(SMALL_SET_IMAGES, 128, 60))
+_SHARE_OF_EPOCHS = {SMALL_RECIPE: 1.0, "fast": 0.5}  # The recipes that take those sizes.
+
+
+def recipe_follows_data(request: RunRequest) -> bool:
+    """Return whether the data decides the recipe, because nothing in `request` does."""
+    stated, is_training = request.user_values, request.options_type is TrainOptions
+    is_default = is_training and request.recipe == TrainOptions.default_recipe
+    return is_default and "recipe" not in stated and stated.get("recipe_version") != 1
+
+
+def default_recipe_for(traits: DataTraits) -> str:
+    """Return the recipe for a run that names none. Any part of ImageNet counts as a large set."""
+    is_imagenet = traits.is_imagenet and traits.all_classes == 1000
+    is_small = traits.images < SMALL_SET_IMAGES and not is_imagenet
+    return SMALL_RECIPE if is_small else TrainOptions.default_recipe
+
+
+def with_data_defaults(request: RunRequest, traits: DataTraits, workers: int) -> RunRequest:
+    """Return a new run's `request`, with the recipe and the sizes that suit its data.
+
+    The sizes go into `inherited`, which a checkpoint stores, so flags override them and a resumed
+    run keeps them.
+    """
+    # A new run with --resume continues another program's, which followed a paper.
+    if recipe_follows_data(request) and request.resume_from is None:
+        request = replace(request, recipe=default_recipe_for(traits))
+    is_sized = request.recipe in _SHARE_OF_EPOCHS and request.user_values.get("recipe_version") != 1
+    sizes = next((sizes for sizes in _SIZES if traits.images < sizes.below_images), None)
+    if not (is_sized and sizes):
+        return request
+    recipe = read_recipe(request.recipe)
+    batch = min(max(sizes.batch, MIN_WORKER_BATCH * workers), traits.images)
+    epochs = round(sizes.epochs * _SHARE_OF_EPOCHS[request.recipe])
+    length = request.user_values.get("epochs", epochs)
+    suited = {
+        "global_batch_size": batch,
+        "peak_lr": LR_PER_IMAGE * batch,
+        "epochs": epochs,
+        "warmup_epochs": recipe["warmup_epochs"] * epochs / recipe["epochs"],
+        "pad": min(length // EPOCHS_PER_PIXEL_OF_PADDING, TrainOptions.pad),
+    }
+    return replace(request, inherited=suited | request.inherited)
