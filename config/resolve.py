@@ -26,8 +26,7 @@ MAX_CIFAR_IMAGE_SIZE = 64
 # For a recipe with one of these optimizers: the options that mean SGD unless --optimizer is given.
 _SGD_OPTIONS = {
     "adamw": {"peak_lr"},
-    "muon": {"peak_lr", "learning_rate", "learning_rate_min"}
-    | {"momentum", "nesterov", "weight_decay"},
+    "muon": {"peak_lr", "learning_rate", "momentum", "nesterov", "weight_decay"},
 }
 
 
