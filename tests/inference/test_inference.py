@@ -170,10 +170,11 @@ def test_1000_unnamed_classes_get_imagenet_names(photos, capsys):
     assert "goldfish 100.0%" in capsys.readouterr().out
 
 
-def test_fine_tuning_keeps_the_backbone_and_freezes_it_at_first(trained, capsys):
+def test_first_finetune_recipe_keeps_the_backbone_and_freezes_it_at_first(trained, capsys):
     data = write_photos(Path("data"), "wxyz")
     start = shutil.copy(trained, "start.pth.tar")
     flags = ["--init-from", start, "--data", data, "--epochs", 2, "--save", "run", "--no-cuda"]
+    flags += ["--recipe-version", 1]
     assert "--init-channels" in error_message_of(capsys, train.main, *flags, "--init-channels", 8)
     train_in_process(*flags, "--max-steps", 3)
     assert "the classifier is new, for 4 classes" in capsys.readouterr().out

@@ -31,6 +31,7 @@ SEARCH += ["--candidates", "skip_connect", "dil_conv_3x3"]
 COMMANDS = {
     "plain": (train.main, TRAINING),
     "averaged": (train.main, [*TRAINING, "--eval-steps", 2, "--ema", 0.5, "--balance"]),
+    "probe": (train.main, [*TRAINING, "--linear-probe", "--optimizer", "muon", "--ema", 0.5]),
     "local": (train.main, [*TRAINING, "--exchange", "local", "--local-steps", 2]),
     "overlap": (train.main, [*TRAINING, "--exchange", "overlap", "--local-steps", 1, "--ema", 0.5]),
     "darts": (search.main, [*SEARCH, "--eval-steps", 4, "--arch-learning-rate", 0.1]),
@@ -138,6 +139,7 @@ def assert_stops_leave_no_trace(command, stops, data, unbroken):
 @settings(max_examples=3)
 @given(st.just("averaged"), st.lists(STOPS, min_size=1, max_size=2))
 @example("overlap", [("max-steps", 1)])
+@example("probe", [("request", 2), ("request", 24), ("crash", 26)])
 @example("darts", [("max-steps", 2), ("request", 3)])
 def test_a_stopped_run_ends_as_an_unbroken_one(data, unbroken, command, stops):
     assert_stops_leave_no_trace(command, stops, data, unbroken)
