@@ -39,7 +39,7 @@ SMALL_NETWORK = "--arch DARTS_V2 --init-channels 16 --layers 5 --image-size 96 -
 CIFAR_NETWORK = "--arch DARTS_V2 --init-channels 8 --layers 5"
 CIFAR_IMAGES = {"train": 5000, "val": 500, "test": 5000}
 # The best SGD settings on validation scores. The rest, such as the schedule, is the recipe's.
-TUNED_SGD = "--recipe fast --optimizer sgd --peak-lr 0.05 --bias-lr 0.8"
+TUNED_SGD = "--recipe fast --optimizer sgd --peak-lr 0.05 --bias-lr 0.8 --weight-decay 0.004"
 
 
 @dataclass(frozen=True, kw_only=True)
