@@ -85,6 +85,10 @@ class OverlappedLocalSGD(LocalSGD):
         super().adopt_weights()
         self.round_start.copy_(self.flat.weights)
 
+    def _start(self, state: dict[str, Any]) -> None:
+        super()._start(state)
+        self.round_start.copy_(self.flat.weights)  # Loading `state` may have changed the weights.
+
     def _private_state(self) -> CodecState:
         if self._next_weights is None:
             return super()._private_state()
