@@ -50,6 +50,7 @@ def make_task(
     dataset = Dataset("", source, source)
     flags = {"arch": arch, "batch_size": batch, "learning_rate": 0.01, "num_workers": 0, **flags}
     flags |= {"network": "imagenet"}  # Otherwise the tiny dummy images would select the CIFAR one.
+    flags |= {"recipe": "msr-darts"}  # Their small number would select another recipe.
     experiment, _ = new_experiment(RunRequest("msr-darts", {}, flags), dataset, world.size)
     options = extract_options(ResolvedTraining, experiment.options)
     machine = configure_machine(options, world)

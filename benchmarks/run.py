@@ -247,6 +247,7 @@ class BenchmarkSuite:
             samples["end_to_end/plain"].append(result["images_per_s"])
             save = Path(tempfile.mkdtemp(dir=self.scratch))
             flags = ["--arch", ARCH, "--batch-size", self.batch, "--base-lr", 0.005, "--epochs", 2]
+            flags += ["--recipe", "msr-darts"]  # The baseline's augmentation and auxiliary head.
             flags += ["--data", data, "--save", save, "--cuda" if self.gpus else "--no-cuda"]
             horovodrun(count, ROOT / "train.py", *flags)
             last = json_rows(save / "metrics.jsonl")[-1]

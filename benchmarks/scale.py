@@ -37,6 +37,7 @@ CLASSES = 1000
 SMALL_RUN_FLAGS = [
     *("--arch", "DARTS_V2", "--network", "imagenet", "--init-channels", 2, "--layers", 1),
     *("--image-size", 28, "--color-jitter", 0, "--no-auxiliary", "--epochs", 1),
+    *("--recipe", "msr-darts"),  # The same at every number of images.
     *("--global-batch-size", 500, "--batch-size", 500, "--no-cuda", "--num-workers", 2),
 ]
 
