@@ -242,8 +242,8 @@ class RunOptions:
     )  # fmt: skip
     recipe_version: int | None = option(
         None,
-        "Version 1 has the recipes finetune and fast of hvdarts 0.3.0, and msr-darts as the "
-        "default for any data. Default: the latest.",
+        "Version 1 has the recipes finetune and fast of releases before 0.4.0, and msr-darts as "
+        "the default for any data. Default: the latest.",
         Resume.INHERITED, Compare.NEVER, min=1, max=LATEST_VERSION,
     )  # fmt: skip
     config: str | None = option(

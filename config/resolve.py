@@ -114,11 +114,13 @@ def _adapt_recipe(recipe: Overrides, stated: Overrides) -> Overrides:
     """Return a `recipe`'s values, changed so that the user's options have their usual meaning.
 
     A learning rate is SGD's unless the user names an optimizer. And the default recipe of a small
-    set takes per-worker options, as that of a large set does.
+    set takes per-worker options and --momentum 0, as that of a large set does.
     """
     names_optimizer = stated.keys() & {"optimizer", "muon_lr"}
     if stated.keys() & _SGD_OPTIONS.get(recipe.get("optimizer", ""), ()) and not names_optimizer:
         recipe = recipe | {"optimizer": "sgd", "bias_lr": None, "freeze_batch_norm": "with-body"}
+    if recipe["recipe"] == SMALL_RECIPE and stated.get("momentum") == 0:
+        recipe = recipe | {"nesterov": False}
     is_per_worker = stated.keys() & {"batch_size", *PER_WORKER}
     if recipe["recipe"] == SMALL_RECIPE and is_per_worker and "global_batch_size" not in stated:
         per_worker = {"batch_size": recipe["global_batch_size"], "learning_rate": recipe["peak_lr"]}

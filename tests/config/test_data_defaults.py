@@ -50,6 +50,7 @@ def test_the_number_of_images_chooses_the_recipe(traits, expected):
         ("--batch-size 16 --learning-rate 0.01", (32, 0.02, "sgd", None)),
         ("--batches-per-allreduce 2", (128, 0.2, "muon", 0.8)),
         ("--peak-lr 0.3", (32, 0.3, "sgd", None)),
+        ("--momentum 0", (32, 0.05, "sgd", None)),
         ("--weight-decay 0.001", (32, 0.05, "sgd", None)),
         ("--peak-lr 0.3 --optimizer muon", (32, 0.3, "muon", 0.8)),
         ("--optimizer adamw --peak-lr 0.001", (32, 0.001, "adamw", None)),

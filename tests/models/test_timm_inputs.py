@@ -26,6 +26,7 @@ timm = pytest.importorskip("timm")
 RESNET, VIT = "test_resnet.r160_in1k", "test_vit.r160_in1k"
 LOADING = ["--num-workers", 0, "--no-cuda"]
 ONE_STEP = ["--global-batch-size", 4, "--max-steps", 1, *LOADING]
+ONE_STEP += ["--no-linear-probe", "--freeze-epochs", 1]  # The network then runs as it was loaded.
 # Width and height. A decoder that shrank large JPEGs as it read them would fail on the last.
 SHAPES = {"ant/wide.jpg": (131, 50), "ant/tall.jpg": (23, 70), "bee/large.jpg": (1500, 1001)}
 

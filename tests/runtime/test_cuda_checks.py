@@ -184,7 +184,7 @@ def test_unusable_gpus_give_an_error_or_a_warning_depending_on_the_environment(
 
 def test_gpu_recipe_and_useless_predivide_factor_warn_on_a_cpu(photos, capsys):
     fp16 = ["--fp16-allreduce", "--gradient-predivide-factor", 2]
-    train_in_process(*TINY, "--data", photos, "--max-steps", 1, *fp16)
+    train_in_process(*TINY, "--data", photos, "--max-steps", 1, "--recipe", "msr-darts", *fp16)
     message = capsys.readouterr().err
     assert "msr-darts is meant for GPUs" in message and "factor does nothing" in message
     assert "--cuda-graphs" not in message

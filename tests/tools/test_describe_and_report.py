@@ -50,7 +50,7 @@ def test_report_groups_seeds_notes_differences_and_escapes_names(photos, capsys,
     assert (float(seeds["best_top1"]), float(seeds["best_top1_std"])) == pytest.approx(
         (statistics.mean(best), statistics.stdev(best))
     )
-    assert (seeds["seeds"], seeds["notes"], seeds["paper_top1"]) == ("2", "weight-decay=3e-05", "")
+    assert (seeds["seeds"], seeds["notes"], seeds["paper_top1"]) == ("2", "weight-decay=0.0003", "")
     assert (single["run"], single["notes"]) == (
         f"'{HOSTILE}",
         "unfinished: 1 of 2 epochs; weight-decay=0.01",

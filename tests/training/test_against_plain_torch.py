@@ -26,6 +26,7 @@ def test_training_matches_a_plain_pytorch_loop(tmp_path, monkeypatch, clip):
     data = write_photos(tmp_path / "data", "abcdefg", (4, 2))
     flags = ["--epochs", 2, "--warmup-epochs", 1, "--warmup-from", 0.5, "--peak-lr", 0.002]
     flags += ["--network", "cifar", "--layers", 1, "--ema", 0.3, "--wd", 0.1, "--grad-clip", clip]
+    flags += ["--recipe", "msr-darts"]
     train_in_process(*TINY, *flags, "--data", data, "--num-workers", 0, "--save", "run")
     saved = checkpoint("run")
     assert [len(batch.images) for batch, _ in batches] == [12, 12, 4] * 2

@@ -84,7 +84,7 @@ def test_another_programs_classifier_is_kept_only_for_the_same_classes(photos, c
     state["fc.bias"] = torch.tensor([1.0, 2.0, 3.0])
     torch.save({"state_dict": state, "classes": classes}, "theirs.pt")
     flags = ["--data", photos, "--init-from", "theirs.pt", "--peak-lr", 1e-6, "--save", "run"]
-    train_in_process(*RESNET, *flags)
+    train_in_process(*RESNET, *flags, "--no-linear-probe")
     bias = checkpoint("run")["state_dict"]["fc.bias"].tolist()
     assert bias == pytest.approx(kept_bias, abs=1e-3) if kept_bias else max(bias) < 0.5
 

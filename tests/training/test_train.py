@@ -54,7 +54,7 @@ def test_run_writes_its_files_and_its_score_matches_torchvision(photos, capsys):
         "--keep-checkpoints",
         3,
     )
-    folder, output = Path("runs/DARTS_V2-msr-darts-seed0"), capsys.readouterr().out
+    folder, output = Path("runs/DARTS_V2-small-seed0"), capsys.readouterr().out
     for expected in (
         "Cell: DARTS_V2",
         "mult-adds",
@@ -238,9 +238,9 @@ def test_finished_run_reports_it_and_can_be_extended(photos, capsys):
         3,
         "--no-cuda",
     )
-    assert "from 2 to 3 epochs. The cosine decay is stretched" in capsys.readouterr().out
+    assert "from 2 to 3 epochs. The triangular decay is stretched" in capsys.readouterr().out
     assert_each_epoch_once("run", 3)
-    assert checkpoint("run")["options"]["warmup_epochs"] == pytest.approx(10 * 2 / 300)
+    assert checkpoint("run")["options"]["warmup_epochs"] == pytest.approx(0.05 * 2)
     assert "--seed" in error_message_of(
         capsys, train.main, "--data", photos, "--resume", "run", "--seed", 1
     )
