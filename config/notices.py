@@ -1,8 +1,10 @@
 """Builds hints about flags whose meaning in hvdarts differs from DARTS's or Horovod's scripts."""
 
+from hvdarts.config.adapting import SGD_OPTIONS
 from hvdarts.config.options import SMALL_RECIPE, ResolvedOptions, TrainOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import RunRequest
+from hvdarts.utils.options import flag_name
 
 MSR_SCRIPT_EPOCHS = 290
 
@@ -41,6 +43,19 @@ def _per_worker_notice(request: RunRequest, options: ResolvedOptions) -> list[st
             if matching_recipes
             else ""
         )
+    ]
+
+
+def optimizer_notices(request: RunRequest, options: ResolvedOptions) -> list[str]:
+    """Return a notice if the user's flags have implied SGD in place of the recipe's optimizer."""
+    usual, stated = read_recipe(options.recipe).get("optimizer"), request.user_values
+    causes = sorted(stated.keys() & SGD_OPTIONS.get(usual or "", ()))
+    is_chosen = "optimizer" in stated or stated.get("recipe_version") == 1
+    if not causes or is_chosen or options.optimizer == usual:
+        return []
+    return [
+        f"Notice: with {flag_name(causes[0])}, the whole network trains with SGD. To keep the "
+        f"optimizer of the recipe {options.recipe}, add --optimizer {usual}."
     ]
 
 

@@ -421,7 +421,7 @@ class TechniqueOptions:
         section="training aids", above=0, max=1,
     )  # fmt: skip
     bias_lr: float | None = option(
-        None, "The peak learning rate of the biases. Default: that of --peak-lr.", above=0
+        None, "SGD's peak learning rate for the biases. Default: that of --peak-lr.", above=0
     )
     linear_probe: bool = option(
         False,
@@ -732,6 +732,11 @@ class ResolvedTraining(ResolvedOptions, TrainOptions):
             )
         if self.optimizer == "muon" and not self.momentum:
             raise UsageError("--optimizer muon needs momentum. Raise --momentum.")
+        if self.bias_lr and self.optimizer in ("adam", "adamw"):
+            raise UsageError(
+                f"--bias-lr is a learning rate of SGD, and does not go with --optimizer "
+                f"{self.optimizer}. Leave it out, also from any --config file."
+            )
         if self.freeze_batch_norm == "always" and self.kernels == "fused":
             raise UsageError(
                 "--kernels fused cannot keep BatchNorm's statistics, as this run does. Leave it "

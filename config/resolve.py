@@ -4,7 +4,8 @@ import re
 import string
 from dataclasses import dataclass, replace
 
-from hvdarts.config.options import MIN_IMAGE_SIZE, SMALL_RECIPE, ResolvedOptions, TechniqueOptions
+from hvdarts.config.adapting import PER_WORKER, adapt_recipe
+from hvdarts.config.options import MIN_IMAGE_SIZE, ResolvedOptions, TechniqueOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.exchange.options import ExchangeOptions
@@ -19,15 +20,7 @@ from hvdarts.utils.errors import UsageError, require_extra
 from hvdarts.utils.option_rules import Trait
 from hvdarts.utils.options import extract_options, flag_name, options_with
 
-# Each per-worker option, and the global option that replaces it.
-
-PER_WORKER = {"learning_rate": "peak_lr", "batches_per_allreduce": "global_batch_size"}
 MAX_CIFAR_IMAGE_SIZE = 64
-# For a recipe with one of these optimizers: the options that mean SGD unless --optimizer is given.
-_SGD_OPTIONS = {
-    "adamw": {"peak_lr"},
-    "muon": {"peak_lr", "learning_rate", "momentum", "nesterov", "weight_decay"},
-}
 
 
 @dataclass(frozen=True)
@@ -88,8 +81,6 @@ def _override(
     messages.
     """
     _refuse_mixed_styles(base, overrides, origin)
-    if "bias_lr" in base and overrides.get("optimizer") not in (None, base.get("optimizer", "sgd")):
-        base = base | {"bias_lr": None}  # It was chosen for the other optimizer.
     if "epochs" in overrides:
         epochs = overrides["epochs"]
         if "warmup_epochs" in base and _scales_warmup(base, overrides):
@@ -101,31 +92,13 @@ def _override(
         if "peak_lr" not in overrides:
             scale = overrides["global_batch_size"] / base["global_batch_size"]
             is_finetuning = base["recipe"] == "finetune" and base["recipe_version"]
-            if is_finetuning and base["optimizer"] == "adamw":
+            if is_finetuning and base["optimizer"] in ("adam", "adamw"):
                 scale **= 0.5  # Adam normalises the gradient, so only the noise of a step falls.
             rates = base.keys() & {"peak_lr", "learning_rate_min"}
             base = base | {name: base[name] * scale for name in rates}
     elif "peak_lr" in overrides:
         base = _to_global(base | overrides, workers)
     return base | overrides
-
-
-def _adapt_recipe(recipe: Overrides, stated: Overrides) -> Overrides:
-    """Return a `recipe`'s values, changed so that the user's options have their usual meaning.
-
-    A learning rate is SGD's unless the user names an optimizer. And the default recipe of a small
-    set takes per-worker options and --momentum 0, as that of a large set does.
-    """
-    names_optimizer = stated.keys() & {"optimizer", "muon_lr"}
-    if stated.keys() & _SGD_OPTIONS.get(recipe.get("optimizer", ""), ()) and not names_optimizer:
-        recipe = recipe | {"optimizer": "sgd", "bias_lr": None, "freeze_batch_norm": "with-body"}
-    if recipe["recipe"] == SMALL_RECIPE and stated.get("momentum") == 0:
-        recipe = recipe | {"nesterov": False}
-    is_per_worker = stated.keys() & {"batch_size", *PER_WORKER}
-    if recipe["recipe"] == SMALL_RECIPE and is_per_worker and "global_batch_size" not in stated:
-        per_worker = {"batch_size": recipe["global_batch_size"], "learning_rate": recipe["peak_lr"]}
-        return {k: v for k, v in recipe.items() if k not in PER_WORKER.values()} | per_worker
-    return recipe
 
 
 def _scales_warmup(base: Overrides, overrides: Overrides) -> bool:
@@ -171,7 +144,7 @@ def resolve(
     superseded = options_type.superseded.get((request.recipe, version))
     values |= (superseded.values if superseded else {}) | request.inherited
     origin = f"--recipe {request.recipe}"
-    values = _adapt_recipe(values | {"recipe": request.recipe}, request.user_values)
+    values = adapt_recipe(values | {"recipe": request.recipe}, request.user_values, workers)
     values |= {
         name: value for name, value in request.user_values.items() if name == "schedule_version"
     }

@@ -2,11 +2,12 @@
 
 from dataclasses import asdict, dataclass, replace
 
+from hvdarts.config.adapting import PER_WORKER
 from hvdarts.config.data_defaults import recipe_follows_data
 from hvdarts.config.migration import earlier_defaults
 from hvdarts.config.options import SMALL_RECIPE, ResolvedOptions, TechniqueOptions
 from hvdarts.config.request import Overrides, RunRequest
-from hvdarts.config.resolve import PER_WORKER, DataTraits, check_options, resolve
+from hvdarts.config.resolve import DataTraits, check_options, resolve
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import NOT_CARRIED_OVER, UNCHANGEABLE, Resume, Trait
 from hvdarts.utils.options import extract_options, flag_name, options_with

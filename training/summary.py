@@ -6,10 +6,10 @@ The "plan" is the summary of settings that a run prints when it starts.
 import os
 from pathlib import Path
 
+from hvdarts.config.adapting import PER_WORKER
 from hvdarts.config.data_defaults import SMALL_SET_IMAGES
 from hvdarts.config.departures import departures, join_with_or
 from hvdarts.config.options import SMALL_RECIPE, KernelOptions, ResolvedOptions, TechniqueOptions
-from hvdarts.config.resolve import PER_WORKER
 from hvdarts.exchange import rules
 from hvdarts.exchange.options import ExchangeOptions
 from hvdarts.exchange.world import World
@@ -283,7 +283,10 @@ def not_finite_advice(options: ResolvedOptions, ranks: int) -> str:
     if ranks > 1 and extract_options(ExchangeOptions, options).codec == "fp16":
         flags.append("--codec dense")
     opening_words = f"Resume with {' '.join(flags)}, or start" if flags else "Start"
-    return f"{opening_words} a run with a lower learning rate."
+    if options.optimizer == "muon":
+        return f"{opening_words} a run with a lower --muon-lr and --bias-lr."
+    keep = "" if options.optimizer == "sgd" else f" and --optimizer {options.optimizer}"
+    return f"{opening_words} a run with a lower learning rate{keep}."
 
 
 def describe_ending(

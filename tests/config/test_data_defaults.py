@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdarts.config.data_defaults import with_data_defaults
+from hvdarts.config.notices import optimizer_notices
 from hvdarts.config.request import read_request
 from hvdarts.config.resolve import DataTraits, resolve
 from hvdarts.config.resuming import FirstLaunch, resumed_options
@@ -46,9 +47,9 @@ def test_the_number_of_images_chooses_the_recipe(traits, expected):
     [
         ("", (32, 0.05, "muon", 0.8)),
         ("--global-batch-size 64", (64, 0.1, "muon", 0.8)),
-        ("--batch-size 8", (16, 0.1, "muon", 0.8)),
+        ("--batch-size 8", (16, 0.025, "muon", 0.8)),
         ("--batch-size 16 --learning-rate 0.01", (32, 0.02, "sgd", None)),
-        ("--batches-per-allreduce 2", (128, 0.2, "muon", 0.8)),
+        ("--batches-per-allreduce 2", (64, 0.1, "muon", 0.8)),
         ("--peak-lr 0.3", (32, 0.3, "sgd", None)),
         ("--momentum 0", (32, 0.05, "sgd", None)),
         ("--weight-decay 0.001", (32, 0.05, "sgd", None)),
@@ -59,6 +60,7 @@ def test_the_number_of_images_chooses_the_recipe(traits, expected):
         ("--recipe fast --recipe-version 1", (1024, 0.8, "sgd", None)),
         ("--pretrained", (32, 2e-4, "adamw", None)),
         ("--pretrained --global-batch-size 128", (128, 4e-4, "adamw", None)),
+        ("--pretrained --optimizer sgd", (32, 0.01, "sgd", None)),
         ("--pretrained --peak-lr 0.01", (32, 0.01, "sgd", None)),
         ("--pretrained --recipe-version 1 --global-batch-size 64", (64, 0.02, "sgd", None)),
     ],
@@ -80,6 +82,24 @@ def test_the_command_of_an_earlier_release_resumes_its_run(line):
     options, first = started(f"{line} --recipe-version 1")
     assert resumed_options(request_for(line), options, first, 1, FLOWERS, "run") == options
     assert options.freeze_batch_norm == ("never" if options.freeze_epochs else "with-body")
+
+
+@pytest.mark.parametrize("workers", [1, 8, 64])
+def test_per_worker_flags_count_the_workers_once(workers):
+    options, _ = started("--batch-size 8", DataTraits(images=5000), workers)
+    assert options.global_batch_size == 8 * workers
+    assert options.peak_lr == pytest.approx(0.05 * 8 * workers / 32)
+    options, _ = started("--learning-rate 0.01", DataTraits(images=5000), workers)
+    assert options.global_batch_size == max(32, 8 * workers)
+    assert options.peak_lr == pytest.approx(0.01 * workers)
+
+
+def test_a_flag_that_implies_sgd_is_named():
+    line = "--recipe small --weight-decay 0.001"
+    (notice,) = optimizer_notices(request_for(line), started(line)[0])
+    assert "--weight-decay" in notice and "--optimizer muon" in notice
+    line += " --optimizer muon"
+    assert not optimizer_notices(request_for(line), started(line)[0])
 
 
 def test_the_auxiliary_weight_brings_the_auxiliary_head():

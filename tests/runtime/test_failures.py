@@ -130,7 +130,7 @@ def test_out_of_memory_advice_keeps_the_global_batch_and_learning_rate(photos, m
     assert "can't allocate memory" in message and "Traceback" not in message
     train_in_process(*flags, *re.search(r"add: (.*)\. To keep", message)[1].split())
     options = checkpoint("run")["options"]
-    assert (options["global_batch_size"], options["peak_lr"]) == (12, 0.05)
+    assert (options["global_batch_size"], options["peak_lr"]) == (12, 0.01875)
     assert (options["optimizer"], options["bias_lr"]) == ("muon", 0.8)
 
 

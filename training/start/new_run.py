@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from hvdarts.config.data_defaults import with_data_defaults
+from hvdarts.config.notices import optimizer_notices
 from hvdarts.config.options import CellOptions, ResolvedOptions, ResolvedTraining
 from hvdarts.config.papers import PAPER_SETTINGS
 from hvdarts.config.recipes import read_recipe
@@ -134,7 +135,7 @@ def new_experiment(
     experiment = assemble_experiment(
         request, options, spec, cost, dataset, workers, arch.provenance
     )
-    return experiment, notes
+    return experiment, (*notes, *optimizer_notices(request, options))
 
 
 def paper_recipe_for(spec: NetworkSpec) -> str | None:

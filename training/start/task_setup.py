@@ -51,7 +51,8 @@ from hvdarts.training.start.new_run import new_experiment, paper_recipe_for
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import extract_options
 
-_WITHOUT_PROBE = {"linear_probe": False}  # For a kept classifier, or for random features.
+_WITHOUT_PROBE = {"linear_probe": False}  # For a run that keeps its classifier.
+_FROM_SCRATCH = _WITHOUT_PROBE | {"freeze_batch_norm": "with-body"}  # Even in the finetune recipe.
 
 
 @dataclass(frozen=True)
@@ -197,7 +198,7 @@ class TaskSetup:
             return _start_from_pretrained(request, dataset, workers, self.fetches_weights)
         if request.merged.init_from:
             return _start_from_checkpoint(request, dataset, workers)
-        request = replace(request, inherited=_WITHOUT_PROBE)
+        request = replace(request, inherited=_FROM_SCRATCH)
         request = with_data_defaults(request, dataset_traits(dataset), workers)
         experiment, notes = new_experiment(request, dataset, workers)
         advice = notices(request, experiment.options, paper_recipe_for(experiment.network))
