@@ -48,7 +48,10 @@ def with_data_defaults(request: RunRequest, traits: DataTraits, workers: int) ->
     # A new run with --resume continues another program's, which followed a paper.
     if recipe_follows_data(request) and request.resume_from is None:
         request = replace(request, recipe=default_recipe_for(traits))
-    is_sized = request.recipe in _SHARE_OF_EPOCHS and request.user_values.get("recipe_version") != 1
+    wants_version_1 = request.user_values.get("recipe_version") == 1
+    if wants_version_1:  # Recorded, to tell this run from one that began when 1 was the default.
+        request = replace(request, inherited=request.inherited | {"recipe_version": None})
+    is_sized = request.recipe == SMALL_RECIPE or (request.recipe == "fast" and not wants_version_1)
     sizes = next((sizes for sizes in _SIZES if traits.images < sizes.below_images), None)
     if not (is_sized and sizes):
         return request

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -130,10 +131,15 @@ def test_default_folder_is_named_after_the_recipe_and_an_earlier_run_keeps_its_o
     assert "Recipe: small, for under 100,000 images" in capsys.readouterr().out
     train_in_process(*flags, 2, "--resume")
     train_in_process(*flags, 1, "--seed", 1, "--recipe-version", 1)
+    train_in_process(*flags, 1, "--seed", 1)
+    earlier = checkpoint("runs/MSRDARTS-msr-darts-seed1")
+    del earlier["options"]["recipe_version"], earlier["first_start"]["inherited"]["recipe_version"]
+    torch.save(earlier, "runs/MSRDARTS-msr-darts-seed1/checkpoint.pth.tar")
     train_in_process(*flags, 3, "--seed", 1)
     steps = {run.name: checkpoint(run)["progress"]["step"] for run in Path("runs").iterdir()}
     assert steps == {
         "MSRDARTS-msr-darts-seed0": 1,
         "MSRDARTS-small-seed0": 2,
         "MSRDARTS-msr-darts-seed1": 3,
+        "MSRDARTS-small-seed1": 1,
     }

@@ -14,7 +14,6 @@ from hvdarts.runfolder.ownership import require_no_user_files
 from hvdarts.runfolder.rotation import LATEST, RecoveredCheckpoint, find_latest_checkpoint
 from hvdarts.training.start.task_setup import TaskSetup
 from hvdarts.utils.errors import UsageError
-from hvdarts.utils.toml_files import load_toml
 
 
 def _hvdarts_run_folder(source: Path) -> Path | None:
@@ -53,9 +52,11 @@ def recipe_of_begun_run(request: RunRequest, setup: TaskSetup) -> str | None:
     """
     large = choose_run_folder(request, setup)
     small = choose_run_folder(replace(request, recipe=SMALL_RECIPE), setup)
-    has_run = all((large / name).exists() for name in (LATEST, "config.toml"))
-    if has_run and "recipe_version" not in load_toml(large / "config.toml"):
-        return request.recipe  # Version 1 had this one default.
+    saved = find_latest_checkpoint(large, request.merged.checkpoint_format, None).checkpoint
+    if saved and saved.experiment.options.recipe_version is None:
+        chose_version = "recipe_version" in saved.experiment.first_start.inherited
+        if not chose_version:
+            return request.recipe  # It began when this was the default for any data.
     if request.resume_from is not None:
         return SMALL_RECIPE if small.exists() else request.recipe
     return None
