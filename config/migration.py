@@ -40,7 +40,7 @@ def with_stored_version(
     A run stores no number for a recipe's first version, whereas a user who gives none means the
     latest.
     """
-    if options_type.stored_config_key in config and options_type.has_versions(config):
+    if options_type.stored_config_keys <= config.keys() and options_type.has_versions(config):
         return {"recipe_version": 1} | config
     return config
 

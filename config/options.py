@@ -579,7 +579,7 @@ class SharedOptions(
     default_recipe: ClassVar[str]
     init_recipe: ClassVar[str | None] = None  # The default with --init-from or --pretrained.
     recipe_folder: ClassVar[Path] = Path(__file__).with_name("recipes")
-    stored_config_key: ClassVar[str]  # A key of every run's config.toml, which users do not write.
+    stored_config_keys: ClassVar[frozenset[str]]  # Only a run's own config.toml has all of these.
     recipes_without_data: ClassVar[tuple[str, ...]] = ()
     papers: ClassVar[Mapping[str, PaperSettings]]
     superseded: ClassVar[Mapping[tuple[str, int | None], SupersededRecipe]] = {}
@@ -695,7 +695,8 @@ class TrainOptions(
     """All the options of train.py."""
 
     command, default_recipe, init_recipe, papers = "train", "msr-darts", "finetune", PAPER_SETTINGS
-    superseded, stored_config_key = SUPERSEDED_TRAINING, "schedule_version"
+    superseded = SUPERSEDED_TRAINING
+    stored_config_keys = frozenset({"recipe", "gamma", "max_damaged", "start_timeout", "profile"})
 
     @staticmethod
     def has_versions(values: Mapping[str, Any]) -> bool:

@@ -178,7 +178,7 @@ class SearchOptions(
 
     command, default_recipe, init_recipe = "search", recipes.DEFAULT_RECIPE, recipes.INIT_RECIPE
     recipe_folder, papers, superseded = recipes.FOLDER, recipes.PAPERS, recipes.SUPERSEDED
-    stored_config_key = "edges"
+    stored_config_keys = frozenset({"edges"})
     recipes_without_data = (RANDOM_METHOD,)
     curves = (
         ("Architecture/Entropy_normal", "entropy_normal", 1),

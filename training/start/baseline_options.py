@@ -46,6 +46,9 @@ def chosen_values(request: RunRequest) -> Overrides:
     """Return the flags, and those values of the config file that differ from the recipe's."""
     # A run's config.toml lists every option, whether or not the user chose its value.
     usual = vars(replace(request, config={}, flags={}).merged)
+    superseded = TrainOptions.superseded.get((request.recipe, None))
+    if superseded and request.user_values.get("recipe_version") == 1:
+        usual = usual | superseded.values
     return {k: v for k, v in request.config.items() if v != usual[k]} | request.flags
 
 
