@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
+from hvdarts.models.baselines import Baseline
+
 
 def to_half_if_safe(tensor: Tensor) -> Tensor:
     """Return a weight matrix or filter in fp16, and any other tensor unchanged.
@@ -26,7 +28,9 @@ class _ToFloat(nn.Module):
 
 def halve_module_weights(network: nn.Module) -> None:
     """Make `network` hold its weights in fp16, and convert them to fp32 whenever it uses them."""
-    for layer in list(network.modules()):
+    # A baseline shares its top-level weights, such as a ViT's class token, with the model that it
+    # wraps. That model would lose them, so they stay in fp32.
+    for layer in [layer for layer in network.modules() if not isinstance(layer, Baseline)]:
         for name, weight in list(layer.named_parameters(recurse=False)):
             weight.data = to_half_if_safe(weight.data)
             if weight.dtype == torch.float16:

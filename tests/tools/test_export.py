@@ -9,9 +9,12 @@ import torch
 
 from hvdarts import infer
 from hvdarts.models import load_network
+from hvdarts.models.build import build_network
+from hvdarts.models.exporting import export_program
 from hvdarts.models.files.storage import onnx_session
 from hvdarts.models.half_precision import to_half_if_safe
 from hvdarts.models.ops.operations import OPERATIONS
+from hvdarts.models.spec import NetworkSpec
 from hvdarts.tools import export
 from tests.support import (
     FIXTURES,
@@ -78,6 +81,14 @@ def test_fp16_export_saves_two_bytes_a_weight_and_computes_in_fp32(photos, suffi
         logits = torch.export.load(half).module()(images)
     else:
         logits = load_network(half)(images)[0]
+    torch.testing.assert_close(logits, network(images)[0], rtol=0, atol=2e-3)
+
+
+@pytest.mark.slow
+def test_fp16_program_of_a_transformer_keeps_its_class_token():
+    spec = NetworkSpec(kind="timm", name="timm/test_vit", classes=3, image_size=32)
+    network, images = build_network(spec).eval(), torch.randn(2, 3, 32, 32)
+    logits = export_program(network, fp16=True).module()(images)
     torch.testing.assert_close(logits, network(images)[0], rtol=0, atol=2e-3)
 
 
