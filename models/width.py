@@ -18,6 +18,7 @@ LATENCY_MARGIN = 0.95  # A latency must be below this share of its limit, since 
 # onnxruntime processes channels in blocks, so a multiple of 8 can be faster than a smaller width.
 CHANNEL_BLOCK = 8
 MAX_FAILED_WIDTHS = 16  # A user-defined operation may refuse this many even widths in a row.
+MIN_LATENCY = 1e-3  # Stands in for widths that are too narrow to build, in milliseconds.
 UNITS = {PARAMETERS: "parameters", MULT_ADDS: "mult-adds", LATENCY: "ms of latency"}
 
 Costs = dict[str, float]  # Costs or limits, keyed by the limit's option, such as "max_params".
@@ -150,11 +151,17 @@ def fit_width(spec: NetworkSpec, limits: Costs) -> FittedWidth:
     """
     counts, fix = _count_function(spec), "lower --layers or --image-size"
 
+    def built_width(width: int) -> int | None:
+        """Return the largest width up to `width` that the cell's operations accept."""
+        return next(filter(counts, range(width, 0, -2)[:MAX_FAILED_WIDTHS]), None)
+
     @cache
-    def latency(width: int) -> float:
-        if counts(width) is None:
-            return math.inf
+    def timed(width: int) -> float:
         return measure_latency(build_network(replace(spec, init_channels=width)))
+
+    def latency(width: int) -> float:
+        built = built_width(width)
+        return timed(built) if built else MIN_LATENCY
 
     has_count_limit = limits.keys() != {LATENCY}
     width = _widest_by_counts(counts, limits) if has_count_limit else MAX_WIDTH
@@ -162,7 +169,7 @@ def fit_width(spec: NetworkSpec, limits: Costs) -> FittedWidth:
         target = LATENCY_MARGIN * limits[LATENCY]
         whole = widest_in_time(range(CHANNEL_BLOCK, width + 1, CHANNEL_BLOCK), latency, target)
         finer = range(whole or MIN_WIDTH, min((whole or 0) + CHANNEL_BLOCK, width + 1), 2)
-        width = widest_in_time(finer, latency, target)
+        width = built_width(widest_in_time(finer, latency, target) or 0)
     if width is None:
         width = next(filter(counts, range(MIN_WIDTH, MAX_WIDTH, 2)[:MAX_FAILED_WIDTHS]), MIN_WIDTH)
         narrowest = replace(spec, init_channels=width)

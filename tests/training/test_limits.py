@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from hvdarts import train
 from hvdarts.models import width
+from hvdarts.models.spec import NetworkSpec
 from hvdarts.models.width import widest_in_time
 from tests.support import checkpoint, error_message_of, train_in_process
 
@@ -42,6 +43,16 @@ def test_max_latency_prefers_whole_channel_blocks_and_is_not_timed_on_resume(pho
     monkeypatch.delattr(width, "measure_latency")
     train_in_process(*flags, "--max-steps", 2)
     assert checkpoint("run")["network"]["init_channels"] == 24
+
+
+def test_max_latency_skips_the_widths_that_an_operation_refuses(monkeypatch):
+    def counts(channels):
+        return None if channels % 10 else {"max_params": channels}
+
+    monkeypatch.setattr(width, "_count_function", lambda spec: counts)
+    monkeypatch.setattr(width, "build_network", lambda spec: spec)
+    monkeypatch.setattr(width, "measure_latency", lambda spec: spec.init_channels / 10)
+    assert width.fit_width(NetworkSpec(name=""), {"max_latency": 10}).width == 90
 
 
 @given(st.floats(0, 3), st.floats(1e-3, 0.1), st.floats(0, 1e-2), st.floats(0.1, 100))
