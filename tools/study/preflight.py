@@ -210,6 +210,7 @@ class Preflight:
                 idle = _idle_settings(row, old_record)
                 settings["train"] = {k: v for k, v in settings["train"].items() if k not in idle}
             request = self._parse_settings("train", settings["train"] | cell)
+            _refuse_timed_width(settings["train"] | cell)
             training = self._set_up_run(request, setup)
             advised = _advised_recipe(request, training)
             if advised:
@@ -247,6 +248,16 @@ def _idle_settings(row: StudyRow, old_record: RowRecord | None) -> frozenset[str
         return frozenset()
     names = frozenset(options_with(TrainOptions, Trait.CELL_NETWORKS_ONLY))
     return names if old_record else names.difference(row.local_settings["train"])
+
+
+def _refuse_timed_width(settings: Overrides) -> None:
+    """Raise a UsageError if each of a row's trainings would choose its width by timing."""
+    has_width = settings.keys() & {"init_channels", "init_from"}
+    if settings.get("max_latency") and not has_width and not names_baseline(settings):
+        raise UsageError(
+            "max_latency could give each seed another width. Set init_channels to the width that "
+            "train.py --max-latency --dry-run chooses."
+        )
 
 
 def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:

@@ -34,7 +34,7 @@ _REFUSED = {
 # Keys that mean different things to search.py and train.py, and so cannot be shared.
 _AMBIGUOUS_KEYS = ("max_mult_adds", "init_from")
 # Keys that go to search.py if both scripts could take them. train.py gets them from its own table.
-_SEARCH_FIRST_KEYS = ("max_params", "max_latency", "recipe_version")
+_SEARCH_FIRST_KEYS = ("max_params", "max_latency")
 
 
 @dataclass(frozen=True, kw_only=True)
