@@ -21,6 +21,7 @@ from hvdarts.runtime.rank_errors import synchronised_errors
 # On a large data set the probe uses a sample, whose features take at most 256 MB.
 MAX_IMAGES, MAX_FEATURE_VALUES = 50_000, 2**26
 MAX_LOGITS = 2**24  # The loss is computed for this many logits at a time.
+MAX_HISTORY_VALUES = 2**25  # L-BFGS remembers fewer steps of a very large classifier.
 PENALTY_PER_FEATURE = 0.25  # The L2 penalty, on standardised features and a summed loss.
 ROUNDS, ITERATIONS_PER_ROUND = 20, 5  # Of L-BFGS. The run can stop after each round.
 
@@ -57,7 +58,7 @@ class LogisticRegression:
             [self.weight, self.bias],
             max_iter=ITERATIONS_PER_ROUND,
             max_eval=4 * ITERATIONS_PER_ROUND,
-            history_size=10,
+            history_size=min(max(MAX_HISTORY_VALUES // self.weight.numel(), 1), 10),
             line_search_fn="strong_wolfe",
         )
 
