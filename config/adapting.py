@@ -28,15 +28,15 @@ def _with_users_optimizer(recipe: Overrides, stated: Overrides) -> Overrides:
     return recipe | {"optimizer": optimizer, "bias_lr": None} | changes
 
 
-def _per_worker(recipe: Overrides, stated: Overrides, workers: int) -> Overrides:
+def _per_worker(recipe: Overrides, stated: Overrides) -> Overrides:
     """Return a recipe's values in the per-worker style, with the same learning rate per image."""
     global_batch = recipe["global_batch_size"]
-    batch = stated.get("batch_size", max(global_batch // workers, 2))
+    batch = stated.get("batch_size", recipe.get("batch_size", global_batch))
     others = {name: value for name, value in recipe.items() if name not in PER_WORKER.values()}
     return others | {"batch_size": batch, "learning_rate": recipe["peak_lr"] * batch / global_batch}
 
 
-def adapt_recipe(recipe: Overrides, stated: Overrides, workers: int) -> Overrides:
+def adapt_recipe(recipe: Overrides, stated: Overrides) -> Overrides:
     """Return a `recipe`'s values, ready for the user's `stated` options to override them."""
     recipe = _with_users_optimizer(recipe, stated)
     if recipe["recipe"] != SMALL_RECIPE:
@@ -45,5 +45,5 @@ def adapt_recipe(recipe: Overrides, stated: Overrides, workers: int) -> Override
     if stated.get("momentum") == 0:
         recipe = recipe | {"nesterov": False}
     if stated.keys() & {"batch_size", *PER_WORKER} and "global_batch_size" not in stated:
-        return _per_worker(recipe, stated, workers)
+        return _per_worker(recipe, stated)
     return recipe

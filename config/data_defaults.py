@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from hvdarts.config.adapting import PER_WORKER
 from hvdarts.config.options import SMALL_RECIPE, TrainOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import RunRequest
@@ -66,4 +67,6 @@ def with_data_defaults(request: RunRequest, traits: DataTraits, workers: int) ->
         "warmup_epochs": recipe["warmup_epochs"] * epochs / recipe["epochs"],
         "pad": min(length // EPOCHS_PER_PIXEL_OF_PADDING, TrainOptions.pad),
     }
+    if request.recipe == SMALL_RECIPE and request.user_values.keys() & PER_WORKER.keys():
+        suited["batch_size"] = max(batch // workers, 2)  # One worker's share of the batch.
     return replace(request, inherited=suited | request.inherited)

@@ -144,7 +144,7 @@ def resolve(
     superseded = options_type.superseded.get((request.recipe, version))
     values |= (superseded.values if superseded else {}) | request.inherited
     origin = f"--recipe {request.recipe}"
-    values = adapt_recipe(values | {"recipe": request.recipe}, request.user_values, workers)
+    values = adapt_recipe(values | {"recipe": request.recipe}, request.user_values)
     values |= {
         name: value for name, value in request.user_values.items() if name == "schedule_version"
     }
