@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hvdarts.config.adapting import PER_WORKER
 from hvdarts.config.options import SMALL_RECIPE, TrainOptions
 from hvdarts.config.recipes import read_recipe
-from hvdarts.config.request import RunRequest
+from hvdarts.config.request import Overrides, RunRequest
 from hvdarts.config.resolve import DataTraits
 
 SMALL_SET_IMAGES = 100_000  # A set with fewer training images is small.
@@ -40,6 +40,33 @@ def default_recipe_for(traits: DataTraits) -> str:
     return SMALL_RECIPE if is_small else TrainOptions.default_recipe
 
 
+def _from_scratch_sizes(request: RunRequest, images: int, workers: int) -> Overrides:
+    """Return the batch, learning rate, length and padding of the recipe small or fast."""
+    sizes = next((sizes for sizes in _SIZES if images < sizes.below_images), None)
+    if sizes is None:
+        return {}
+    recipe, stated = read_recipe(request.recipe), request.user_values
+    batch = min(max(sizes.batch, MIN_WORKER_BATCH * workers), images)
+    epochs = round(sizes.epochs * _SHARE_OF_EPOCHS[request.recipe])
+    suited = {
+        "global_batch_size": batch,
+        "peak_lr": LR_PER_IMAGE * batch,
+        "epochs": epochs,
+        "warmup_epochs": recipe["warmup_epochs"] * epochs / recipe["epochs"],
+        "pad": min(stated.get("epochs", epochs) // EPOCHS_PER_PIXEL_OF_PADDING, TrainOptions.pad),
+    }
+    if request.recipe == SMALL_RECIPE and stated.keys() & PER_WORKER.keys():
+        suited["batch_size"] = max(batch // workers, 2)  # One worker's share of the batch.
+    return suited
+
+
+def _finetuning_sizes(request: RunRequest, images: int) -> Overrides:
+    """Return a smaller batch for a set that does not fill one batch of the recipe finetune."""
+    is_tiny = images < read_recipe(request.recipe)["global_batch_size"]
+    has_batch = "global_batch_size" in request.user_values
+    return {"global_batch_size": images} if is_tiny and not has_batch else {}
+
+
 def with_data_defaults(request: RunRequest, traits: DataTraits, workers: int) -> RunRequest:
     """Return a new run's `request`, with the recipe and the sizes that suit its data.
 
@@ -49,24 +76,12 @@ def with_data_defaults(request: RunRequest, traits: DataTraits, workers: int) ->
     # A new run with --resume continues another program's, which followed a paper.
     if recipe_follows_data(request) and request.resume_from is None:
         request = replace(request, recipe=default_recipe_for(traits))
-    wants_version_1 = request.user_values.get("recipe_version") == 1
-    if wants_version_1:  # Recorded, to tell this run from one that began when 1 was the default.
-        request = replace(request, inherited=request.inherited | {"recipe_version": None})
-    is_sized = request.recipe == SMALL_RECIPE or (request.recipe == "fast" and not wants_version_1)
-    sizes = next((sizes for sizes in _SIZES if traits.images < sizes.below_images), None)
-    if not (is_sized and sizes):
-        return request
-    recipe = read_recipe(request.recipe)
-    batch = min(max(sizes.batch, MIN_WORKER_BATCH * workers), traits.images)
-    epochs = round(sizes.epochs * _SHARE_OF_EPOCHS[request.recipe])
-    length = request.user_values.get("epochs", epochs)
-    suited = {
-        "global_batch_size": batch,
-        "peak_lr": LR_PER_IMAGE * batch,
-        "epochs": epochs,
-        "warmup_epochs": recipe["warmup_epochs"] * epochs / recipe["epochs"],
-        "pad": min(length // EPOCHS_PER_PIXEL_OF_PADDING, TrainOptions.pad),
-    }
-    if request.recipe == SMALL_RECIPE and request.user_values.keys() & PER_WORKER.keys():
-        suited["batch_size"] = max(batch // workers, 2)  # One worker's share of the batch.
+    suited: Overrides = {}
+    if request.user_values.get("recipe_version") == 1 and request.recipe != SMALL_RECIPE:
+        # Recorded, to tell this run from one that began when version 1 was the default.
+        suited = {"recipe_version": None}
+    elif request.recipe in _SHARE_OF_EPOCHS:
+        suited = _from_scratch_sizes(request, traits.images, workers)
+    elif request.recipe == TrainOptions.init_recipe:
+        suited = _finetuning_sizes(request, traits.images)
     return replace(request, inherited=suited | request.inherited)

@@ -95,6 +95,11 @@ def test_per_worker_flags_count_the_workers_once(workers):
     assert options.peak_lr == pytest.approx(0.01 * workers)
 
 
+def test_fine_tuning_takes_a_set_that_is_smaller_than_its_batch():
+    options, _ = started("--pretrained", DataTraits(images=12))
+    assert (options.global_batch_size, options.peak_lr) == (12, 2e-4)
+
+
 def test_a_flag_that_implies_sgd_is_named():
     line = "--recipe small --weight-decay 0.001"
     (notice,) = optimizer_notices(request_for(line), started(line)[0])
