@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from hvdarts.config.options import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE
@@ -92,9 +92,8 @@ def write_safetensors(network: Network, description: str, path: Path, fp16: bool
     state = without_auxiliary_head(network).state_dict()
     if fp16:
         state = {key: to_half_if_safe(value) for key, value in state.items()}
-    save_file(
-        {key: value.contiguous() for key, value in state.items()}, path, {METADATA_KEY: description}
-    )
+    state = {key: value.contiguous() for key, value in state.items()}
+    path.write_bytes(save(state, {METADATA_KEY: description}))  # save_file would ignore the umask.
     operations = network.spec.operations
     return LogitsOnly(load_network(path, None, operations.path if operations else None))
 

@@ -70,6 +70,7 @@ def test_fp16_export_saves_two_bytes_a_weight_and_computes_in_fp32(photos, suffi
     source, full, half = "run/checkpoint.pth.tar", Path(f"full.{suffix}"), Path(f"half.{suffix}")
     assert export.main(as_args(source, "--output", full)) == 0
     assert export.main(as_args(source, "--output", half, "--fp16")) == 0
+    assert half.stat().st_mode == Path("run/log.txt").stat().st_mode
     network, images = load_network(source), torch.randn(2, 3, 32, 32)
     weights = sum(weight.numel() for weight in network.parameters() if weight.ndim > 1)
     saved_share = 0.7 if suffix == "pt2" else 0.95  # A .pt2 file describes each cast at length.
