@@ -31,7 +31,10 @@ def check_mode(options: InferOptions, images: list[str]) -> None:
         )
     suffixes = (".csv", ".jsonl") if images else (".json", *REVIEW_SUFFIXES)
     if options.output and not options.output.lower().endswith(suffixes):
-        raise SharedError(f"--output {options.output} must end in {' or '.join(suffixes)} here.")
+        hint = " For a review page, give labelled images as --data." if images else ""
+        raise SharedError(
+            f"--output {options.output} must end in {' or '.join(suffixes)} here.{hint}"
+        )
     if options.features and not options.features.endswith(".npy"):
         raise SharedError(f"--features {options.features} must end in .npy.")
 

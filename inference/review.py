@@ -17,6 +17,10 @@ from hvdarts.utils.tables import escape_formula, escape_path
 
 # These limits keep the page under 1 MB on a data set of any size.
 MAX_THUMBNAILS, MAX_CLASS_ROWS, THUMBNAIL_PIXELS = 48, 1000, 160
+MEMORISED_NOTE = (
+    "<p><b>A network memorises the images that it trains on, wrong labels included.</b> Few "
+    "mistakes here do not show that the labels are right.</p>"
+)
 STYLE = """
 body { font: 14px/1.4 sans-serif; color: #111; background: #fff; margin: 1.5em; }
 p, small { color: #555; }
@@ -98,7 +102,12 @@ def _mistakes_section(predictions: Predictions, source: ImageSource, exif: bool)
 
 
 def review_page(
-    title: str, score: Score, predictions: Predictions, source: ImageSource, exif: bool
+    title: str,
+    score: Score,
+    predictions: Predictions,
+    source: ImageSource,
+    exif: bool,
+    is_training_split: bool = False,
 ) -> str:
     """Return one HTML page with per-class scores, confusions and the most confident mistakes.
 
@@ -118,6 +127,7 @@ def review_page(
         '<meta name="viewport" content="width=device-width">',
         f"<title>{_escape(title)}</title>\n<style>{STYLE}</style>",
         f"<h1>{_escape(title)}</h1>\n<p>Score: {_escape(str(score))}.</p>",
+        *([MEMORISED_NOTE] if is_training_split else []),
         *_mistakes_section(predictions, source, exif),
     ]
     if confusions:
@@ -125,7 +135,8 @@ def review_page(
         parts += [_table(("Label", "Predicted", "Images"), confusions)]
     parts += [
         "<h2>Classes</h2>",
-        f"<p>{len(class_rows):,} of {len(classes):,} classes are shown, the worst first.</p>",
+        f"<p>{len(class_rows):,} of {len(classes):,} classes with images in this split are "
+        "shown, the worst first.</p>",
         _table(("Class", "Images", "Top-1"), class_rows),
     ]
     return "\n".join(parts) + "\n</html>\n"

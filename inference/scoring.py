@@ -201,8 +201,9 @@ def _write_output(
             write_review_table(file, scored.predictions, source)
     else:
         title = f"{options.checkpoint} on the {SPLIT_NAMES[options.split]} split"
-        exif = session.trained.preprocessing.exif
-        output.write(review_page(title, scored.score, scored.predictions, source, exif))
+        exif, is_training = session.trained.preprocessing.exif, options.split == "train"
+        page = review_page(title, scored.score, scored.predictions, source, exif, is_training)
+        output.write(page)
 
 
 def score_checkpoint(session: InferenceContext) -> None:
