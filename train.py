@@ -10,6 +10,8 @@ A first run needs only these flags:
   --save DIR       the run folder, for checkpoints and logs
   --epochs N       the number of epochs to train
   --dry-run        show the settings, and estimate the time and memory
+
+The recipe overrides the defaults that are listed below. docs/recipes.md gives each recipe's values.
 """
 
 import sys
