@@ -84,7 +84,8 @@ def test_pretrained_weights_come_with_their_preprocessing(weights, photos, monke
     train_in_process(*flags, "--max-steps", 1)
     saved, network = checkpoint("run"), load_network("run/checkpoint.pth.tar")
     assert saved["options"]["recipe"] == "finetune"
-    assert torch.equal(saved["state_dict"]["layer4.1.conv2.weight"], weights.layer4[1].conv2.weight)
+    probe = checkpoint("run", "model_best.pth.tar")["state_dict"]
+    assert torch.equal(probe["layer4.1.conv2.weight"], weights.layer4[1].conv2.weight)
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(weights))
     photo = Image.open(photos / "val/ant/00.jpg")
     torch.testing.assert_close(network.preprocess(photo), theirs(photo))

@@ -186,6 +186,7 @@ def test_a_run_killed_fifty_times_even_during_saves_is_bit_identical(photos):
 def test_resuming_with_other_worker_counts_sees_each_sample_once(photos):
     flags = [word for word in TINY if word not in ("--global-batch-size", 12, "--peak-lr", 0.05)]
     flags += [
+        *("--recipe", "msr-darts"),
         "--data",
         photos,
         "--epochs",

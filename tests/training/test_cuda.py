@@ -213,6 +213,14 @@ def test_training_variants_and_the_cpu_match_eager_gpu_training(photos, variant,
 
 
 @pytest.mark.gpu
+def test_probe_frozen_epoch_and_muon_keep_their_cuda_graphs(photos, capsys):
+    flags = ["--linear-probe", "--freeze-epochs", 1, "--optimizer", "muon", "--epochs", 8]
+    train_in_process(*ON_GPU, "--data", photos, *flags, "--save", "run")
+    assert "without" not in capsys.readouterr().err
+    assert read_jsonl("run")[-1]["train_top1"] > 80
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "noise"])
 def test_each_operations_gpu_gradient_matches_the_cpu(name, stride):

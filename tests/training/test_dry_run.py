@@ -61,7 +61,7 @@ def test_search_dry_run_estimates_all_epochs_and_writes_nothing(photos, capsys):
 @pytest.mark.slow
 def test_command_suggested_for_a_small_data_set_runs(photos, capsys):
     flags = ["--data", photos, "--batch-size", 2, "--image-size", 32, "--no-cuda"]
-    assert train.main(as_args(*flags, "--time-limit", "0s")) == 0
+    assert train.main(as_args(*flags, "--time-limit", "0s", "--recipe", "msr-darts")) == 0
     lines = capsys.readouterr().out.splitlines()
     assert any(line.startswith("63 images are few") and "--dry-run" in line for line in lines)
     (command,) = (shlex.split(line) for line in lines if line.startswith("  python train.py"))

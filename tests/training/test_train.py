@@ -362,6 +362,7 @@ def test_two_ranks_reach_50_percent_on_flowers(raw):
 @pytest.mark.slow
 def test_full_size_network_trains_for_three_steps():
     flags = [
+        *("--recipe", "msr-darts"),
         "--batch-size",
         4,
         "--learning-rate",
@@ -373,5 +374,6 @@ def test_full_size_network_trains_for_three_steps():
         "--no-cuda",
     ]
     output = run(launch_command(2, TRAIN, "--data", SHARED / "data/flowers", *flags))
-    assert "width 48, 14 cells, variant plain, 224 px" in output and "auxiliary head" in output
+    assert "width 48, 14 cells, variant plain, 224 px" in output
+    assert "in the auxiliary head" in output
     assert checkpoint("run")["state_dict"]["stem0.1.num_batches_tracked"] == 3
