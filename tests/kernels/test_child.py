@@ -33,6 +33,7 @@ OPS = {"mine": lambda C, stride, affine: Mine(3, stride, 1)}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it tests Triton's interpreter")
+@pytest.mark.slow
 def test_two_ranks_finish_on_torch_after_a_trial_aborts_or_hangs(two_ranks, photos):
     flags = ["train", *TINY, "--arch", CELL, "--layers", 1, "--data", photos, "--epochs", 1]
     for name in ("aborts", "hangs"):

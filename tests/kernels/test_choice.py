@@ -281,6 +281,7 @@ def losses(folder):
 
 
 @interpreted
+@pytest.mark.slow
 def test_two_ranks_train_and_resume_on_fused_kernels_with_torchs_losses(two_ranks, photos):
     flags = ["train", *SMALL, "--data", photos, "--epochs", 2, "--global-batch-size", 32]
     flags += ["--batch-size", 8, "--drop-path-prob", 0.8]

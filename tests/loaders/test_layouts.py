@@ -65,6 +65,7 @@ def test_every_layout_and_its_pack_give_the_same_data_set(writer):
         assert dataset.fingerprint == datasets[0].fingerprint
 
 
+@pytest.mark.slow
 def test_every_layout_trains_on_two_ranks(two_ranks):
     commands = []
     for i, writer in enumerate(layouts.WRITERS):

@@ -143,7 +143,7 @@ def test_budget_steers_alpha_and_the_suggested_command_trains_the_measured_netwo
     assert f"The final network has {parameters:,} parameters." in Path("run/log.txt").read_text()
 
 
-@pytest.mark.parametrize("recipe", ["darts", "random"])
+@pytest.mark.parametrize("recipe", [pytest.param("darts", marks=pytest.mark.slow), "random"])
 def test_search_with_no_final_width_fills_its_budget(recipe, photos, capsys):
     flags = [*SMALL, "--data", photos, "--final-layers", 3, "--max-params", "40K", "--save", "run"]
     search_here(*flags, "--recipe", recipe)

@@ -211,6 +211,7 @@ def test_srun_tasks_that_horovod_does_not_join_are_refused():
     assert "srun started 4 tasks, but Horovod sees 1" in output
 
 
+@pytest.mark.slow
 def test_without_horovod_one_process_trains_and_a_multi_rank_launch_is_refused():
     Path("hidden/horovod").mkdir(parents=True)
     Path("hidden/horovod/__init__.py").write_text("raise ImportError('not installed')")
