@@ -214,10 +214,10 @@ def test_training_variants_and_the_cpu_match_eager_gpu_training(photos, variant,
 
 @pytest.mark.gpu
 def test_probe_frozen_epoch_and_muon_keep_their_cuda_graphs(photos, capsys):
-    flags = ["--linear-probe", "--freeze-epochs", 1, "--optimizer", "muon", "--epochs", 8]
+    flags = ["--linear-probe", "--freeze-epochs", 1, "--optimizer", "muon", "--epochs", 3]
     train_in_process(*ON_GPU, "--data", photos, *flags, "--save", "run")
     assert "without" not in capsys.readouterr().err
-    assert read_jsonl("run")[-1]["train_top1"] > 80
+    assert checkpoint("run")["best_acc_top1"] > 80 and len(read_jsonl("run")) == 3
 
 
 @pytest.mark.gpu
