@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -100,12 +101,12 @@ def write_cifar_part(cifar10: str, path: Path) -> None:
         "val": (dataset.train, train + np.arange(val)),
         "test": (dataset.val, np.arange(test)),
     }
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for split, (source, rows) in parts.items():
-        arrays[f"{split}_images"] = np.stack([decode(source.read(i), False) for i in rows])
+        arrays[f"{split}_images"] = np.array([decode(source.read(i), False) for i in rows])
         arrays[f"{split}_labels"] = source.labels[rows]
     path.parent.mkdir(parents=True, exist_ok=True)
-    np.savez(path, **arrays)  # type: ignore[arg-type]
+    np.savez(path, **arrays)
 
 
 def settings_of(part: str) -> Iterator[tuple[str, str]]:
