@@ -103,7 +103,8 @@ def write_cifar_part(cifar10: str, path: Path) -> None:
     }
     arrays: dict[str, Any] = {}
     for split, (source, rows) in parts.items():
-        arrays[f"{split}_images"] = np.array([decode(source.read(i), False) for i in rows])
+        images = [decode(source.read(i), exif=False) for i in rows.tolist()]
+        arrays[f"{split}_images"] = np.array(images)
         arrays[f"{split}_labels"] = source.labels[rows]
     path.parent.mkdir(parents=True, exist_ok=True)
     np.savez(path, **arrays)

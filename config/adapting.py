@@ -21,7 +21,7 @@ def _with_users_optimizer(recipe: Overrides, stated: Overrides) -> Overrides:
     """Return a recipe's values for the optimizer that the `stated` options name or imply."""
     usual = recipe.get("optimizer", "sgd")
     implies_sgd = stated.keys() & SGD_OPTIONS.get(usual, ()) and "muon_lr" not in stated
-    optimizer: str = stated.get("optimizer", "sgd" if implies_sgd else usual)
+    optimizer: str = stated.get("optimizer") or ("sgd" if implies_sgd else usual)
     if usual == "sgd" or optimizer == usual:
         return recipe
     changes = _WITH_OTHER_OPTIMIZER.get((recipe["recipe"], optimizer), {})
