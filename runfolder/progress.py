@@ -91,8 +91,8 @@ class RunProgress:
         """
         tally = self.tally
         may_be_best = not provisional or (self.best_top1 is None and self.last_row is None)
-        row: MetricsRow = {"epoch": 0, "step": 0, **score, "time": round(time.time())}
-        if self.step:  # Before the first step, as for a linear probe, there is only the score.
+        row: MetricsRow = {"epoch": 0, "step": 0, **score}  # A linear probe has only its score.
+        if self.step:
             row = {
                 "epoch": self.epoch + 1,
                 "step": self.step,
@@ -103,8 +103,8 @@ class RunProgress:
                 **score,
                 "images_per_s": self.cursor / tally.seconds,
                 "data_wait": tally.waited / tally.seconds,
-                "time": row["time"],
             }
+        row["time"] = round(time.time())
         if tally.exchange:
             row["exchange"] = epoch_means(tally.exchange)
         if provisional:
