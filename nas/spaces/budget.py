@@ -90,9 +90,13 @@ class Budget:
         costs = {measure: self.cost(measure, cells) for measure in self.limits}
         return FittedWidth(self.network.init_channels, costs)
 
+    def _darts_rule(self, space: SearchSpace) -> DeriveRule:
+        """Return DARTS's rule for deriving a cell, within --max-skips."""
+        return with_skip_limit(space, lambda scores: darts_rule(space, scores), self.max_skips)
+
     def _typical_width(self, space: SearchSpace) -> int:
         """Return the largest width at which a typical cell of `space` meets the limits."""
-        rule = with_skip_limit(space, lambda scores: darts_rule(space, scores), self.max_skips)
+        rule = self._darts_rule(space)
         samples = (random_scores(space, 0, index) for index in range(TYPICAL_CELL_SAMPLES))
         specs = [replace(self.network, cells=cells_from_mask(space, rule(s), s)) for s in samples]
         specs.sort(key=lambda spec: sum(p.numel() for p in build_network(spec).parameters()))
@@ -192,9 +196,7 @@ class Budget:
         scores = (-self._relative_costs(space)).masked_fill(
             candidate_mask(space, "", NONE), -math.inf
         )
-        return with_skip_limit(
-            space, lambda allowed_scores: darts_rule(space, allowed_scores), self.max_skips
-        )(scores)
+        return self._darts_rule(space)(scores)
 
     def penalty(self, space: SearchSpace) -> Callable[[Tensor], Tensor]:
         """Return a loss function of α that penalises a network for being too large or too slow.
