@@ -63,13 +63,6 @@ def _meets(costs: Costs, limits: Costs) -> bool:
     return all(cost <= limits.get(name, math.inf) for name, cost in costs.items())
 
 
-def _over_budget(name: str, costs: Costs, limits: Costs, network: str, fix: str) -> OverBudget:
-    return OverBudget(
-        f"{_flag(name)} {limits[name]:,.10g} is too little: {network} has "
-        f"{describe_costs({name: costs[name]})}. Raise the limit, or {fix}."
-    )
-
-
 def require_within_limits(spec: NetworkSpec, limits: Costs, fix: str) -> Costs:
     """Return a network's costs, or raise an OverBudget whose message ends with the advice `fix`."""
     network = build_network(spec)
@@ -79,7 +72,10 @@ def require_within_limits(spec: NetworkSpec, limits: Costs, fix: str) -> Costs:
     for name, cost in costs.items():
         if cost > limits.get(name, math.inf):
             shape = spec.name if spec.is_baseline else f"the network ({spec.summary})"
-            raise _over_budget(name, costs, limits, f"{shape} at {spec.image_size} px", fix)
+            raise OverBudget(
+                f"{_flag(name)} {limits[name]:,.10g} is too little: {shape} at {spec.image_size} "
+                f"px has {describe_costs({name: cost})}. Raise the limit, or {fix}."
+            )
     return {name: costs[name] for name in limits}
 
 
