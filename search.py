@@ -7,6 +7,7 @@ A first search needs only these:
   --data DIR       the data set; without it, a demo of about two minutes runs
   --recipe NAME    the method, such as darts, pc-darts, drnas, pdarts, gdas or random
   --method FILE.py a search method that you wrote
+  --set NAME=VALUE a setting of that method
   --save DIR       the run folder, which train.py then takes as --arch
   --epochs N       the number of epochs to search for
   --dry-run        show the plan, and estimate the time and memory

@@ -13,7 +13,7 @@ from hvdarts.config.options import SharedOptions, TrainOptions
 from hvdarts.config.recipes import read_recipe
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Resume
-from hvdarts.utils.options import options_with
+from hvdarts.utils.options import merge_options, options_with
 
 Overrides = dict[str, Any]  # Option values by name, which override those of a lower precedence.
 
@@ -79,6 +79,8 @@ def read_request(flags: Overrides, options_type: type[SharedOptions] = TrainOpti
         config = options_type.expand_shorthands(read_config(options_type, Path(flags["config"])))
         config = with_stored_version(options_type, config)
         config = {key: value for key, value in config.items() if key not in ignored}
+        merged = merge_options(options_type, config, flags)
+        flags = {name: merged[name] for name in flags}
     request = RunRequest("demo", config, flags, options_type=options_type)
     is_finetuning = request.user_values.get("init_from") or request.user_values.get("pretrained")
     recipe = request.user_values.get("recipe") or (

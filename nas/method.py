@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hvdarts.models.ops.seeding import random_state
+from hvdarts.nas.method_settings import declared_settings
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.rules import darts_rule
 from hvdarts.nas.spaces.space import SearchSpace
@@ -116,6 +117,7 @@ def split_epochs(epochs: int, count: int) -> list[int]:
 class Method:
     """The base class of search methods. Its defaults implement DARTS; override what differs.
 
+    Declare each value that users may change as a `Setting`, and record metrics with `self.log`.
     If your method has tensors that change during the search, declare them by overriding `state()`,
     so that checkpoints save them. A multi-stage search creates a new instance for each stage.
     """
@@ -130,6 +132,10 @@ class Method:
 
     def __init__(self, options: ResolvedSearch, space: SearchSpace) -> None:
         self.options, self.space = options, space
+
+    def log(self, **metrics: Tensor | float) -> None:
+        """Record numbers by name. Their mean over each epoch is written to metrics.jsonl."""
+        vars(self)["_logged_metrics"].add(metrics)
 
     def check(self) -> None:
         """Raise a UsageError if the method cannot work with `self.space` or `self.options`."""
@@ -223,6 +229,8 @@ class Method:
         After initialisation, assigning to any other attribute raises an AttributeError.
         """
         state = vars(self).get("_state")
+        if state is None and name in declared_settings(type(self)):
+            raise AttributeError(f"self.{name} is a Setting, which only --set may change")
         if state is None:
             super().__setattr__(name, value)
         elif name in state:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from hvdarts.models.ops.fingerprints import Fingerprints, fingerprints
 from hvdarts.models.ops.importing import changed_files, import_file
 from hvdarts.nas.method import Method
+from hvdarts.nas.method_settings import declared_settings
 from hvdarts.nas.methods import METHODS, USER_METHOD
 from hvdarts.utils.errors import UsageError, suggestion
 from hvdarts.utils.rng import Purpose, derive_seed
@@ -69,16 +70,26 @@ def import_method_file(
             f"--method {path} must hold one subclass of Method, and has {names}. Write {EXAMPLE}"
         )
     (user_class,) = leaves
-    # Refuse a likely misspelling of a name in `Method`.
-    hooks = [name for name in vars(Method) if not name.startswith("_")]
-    for name in vars(user_class).keys() - hooks:
+    _check_names(user_class, path)
+    return user_class, hashes
+
+
+def _check_names(user_class: type[Method], path: str) -> None:
+    """Raise a UsageError if a method misspells a name of `Method`, or uses one for a setting."""
+    settings = declared_settings(user_class)
+    taken = sorted(settings.keys() & {*vars(Method), "options", "space"})
+    if taken:
+        raise UsageError(
+            f"--method {path}: Method already uses the name {taken[0]}. Rename the setting."
+        )
+    hooks = [name for name in vars(Method) if not name.startswith("_") and name != "log"]
+    for name in vars(user_class).keys() - hooks - settings.keys():
         hint = "" if name.startswith("_") else suggestion(name, hooks)
         if hint and hint.split()[-1].rstrip("?") not in vars(user_class):
             raise UsageError(
                 f"--method {path}: {name}{line_suffix(user_class, name)} is not a hook, so it "
                 f"would never be called.{hint} If it is a helper, start its name with _."
             )
-    return user_class, hashes
 
 
 def find_method_class(

@@ -156,6 +156,10 @@ class MethodOptions:
     method_file: str | None = option(
         None, "The file that --method names.", Resume.PER_LAUNCH, Compare.BY_CONTENT
     )
+    set: tuple[str, ...] = option(
+        (), "Change settings that the method's class declares, as in --set weight=0.3.",
+        Resume.SAME_CONTENT, Trait.NOT_IN_PAPERS, by_name=True, metavar="NAME=VALUE",
+    )  # fmt: skip
     train_portion: float = option(
         0.5, "Fraction of each class's training images that trains the weights.",
         Trait.NEEDED_AT_START, Trait.DEFINES_SUPERNET, above=0, below=1,
@@ -373,7 +377,8 @@ class ResolvedSearch(ResolvedOptions, SearchOptions):
 
 
 _TRAINING_ONLY = {f.name for f in fields(TrainOptions)} - {f.name for f in fields(SearchOptions)}
-REFUSED_FLAGS = options.REFUSED_FLAGS | {
+REFUSED_FLAGS = {
+    **{flag: advice for flag, advice in options.REFUSED_FLAGS.items() if flag != "--set"},
     **{
         flag_name(no + name): "Only train.py takes it."
         for name in _TRAINING_ONLY

@@ -1,13 +1,27 @@
 """Describes a search's supernet, method and space for the summary printed when a run starts."""
 
+from hvdarts.nas.learning.hooks import HookRunner
 from hvdarts.nas.learning.stages import SearchStages
 from hvdarts.nas.method import Method
+from hvdarts.nas.method_settings import declared_settings
 from hvdarts.nas.spaces.budget import Budget
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runtime import job_report
+from hvdarts.utils.assignments import scalar_text
 from hvdarts.utils.options import flag_name
 
 ESTIMATE_CAVEAT = "The estimate leaves out the method's own work between epochs."
+
+
+def _setting_lines(hooks: HookRunner) -> list[str]:
+    """Return a line for each of the method's settings, such as "  weight = 0.3 (default 0.1)"."""
+    lines = []
+    for name, setting in declared_settings(hooks.method_class).items():
+        value = hooks.settings[name]
+        default = "" if value == setting.default else f" (default {scalar_text(setting.default)})"
+        description = f": {setting.help}" if setting.help else ""
+        lines.append(f"  {name} = {scalar_text(value)}{default}{description}")
+    return lines
 
 
 def _stage_lines(stages: SearchStages) -> list[str]:
@@ -47,6 +61,7 @@ def plan_lines(experiment: Experiment, stages: SearchStages, budget: Budget | No
         f"{stages.spec(0, space).layers} cells, {spec.image_size} px, "
         f"{experiment.cost.parameters:,} parameters",
         f"Search: {options.label}{code_hash}, {alpha_training}",
+        *_setting_lines(stages.hooks),
         *_stage_lines(stages),
         f"Space: {options.space}, {space.nodes} nodes; candidates {' '.join(space.candidates)}"
         + (", not all on every edge" if options.edges else ""),

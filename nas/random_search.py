@@ -33,6 +33,7 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas import results
 from hvdarts.nas.deriving import CellDeriver, check_max_skips
 from hvdarts.nas.final_network import build_budget
+from hvdarts.nas.method_settings import require_known_settings
 from hvdarts.nas.methods.proxies import PROXIES, sample_proxy_batch
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.rules import darts_rule, random_scores
@@ -130,6 +131,7 @@ class RandomSearch:
         # Training flags are accepted and ignored, so that one config file serves every recipe.
         ignored = ("arch_learning_rate", "arch_weight_decay", "arch_grad_clip", "arch_momentum")
         options.refuse_ignored_options(False, (*ignored, "samples") if self.proxy else ignored)
+        require_known_settings({}, options.set, options.label)
         check_max_skips(options)
         if options.init_from:
             raise UsageError(f"{options.label} trains no supernet. Leave out --init-from.")

@@ -24,6 +24,7 @@ from hvdarts.nas.spaces.space import NONE, SearchSpace
 from hvdarts.runfolder.progress import MetricsRow, RunProgress
 from hvdarts.runtime.exits import SharedError
 from hvdarts.runtime.shared_data import data_flags
+from hvdarts.utils.assignments import from_assignments
 from hvdarts.utils.option_rules import UNCHANGEABLE, Compare, Resume
 from hvdarts.utils.options import extract_options, flag_name, options_with
 
@@ -130,7 +131,7 @@ def settings_hash(options: ResolvedSearch) -> str:
     options at their default value, so that adding an option to hvdarts does not change the hash.
     """
     names = options_with(ResolvedSearch, Compare.BY_VALUE, Compare.BY_EFFECT)
-    names &= options_with(ResolvedSearch, *UNCHANGEABLE, Resume.REDERIVES_CELL)
+    names &= options_with(ResolvedSearch, *UNCHANGEABLE, Resume.SAME_CONTENT, Resume.REDERIVES_CELL)
     items = sorted(item for item in asdict(options).items() if item[0] in names)
     chosen = [(key, value) for key, value in items if value != getattr(ResolvedSearch, key, None)]
     return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:8]
@@ -163,6 +164,8 @@ def genotype_file(
 ) -> dict[str, str]:
     """Return {"genotype.json": text}, where the text holds the cells and the search's metadata."""
     metadata = identity_fields(options) | {"scope": _scope_hash(options)}
+    if options.set:
+        metadata["set"] = from_assignments(options.set)
     metadata |= {key: value for key, value in extra_fields.items() if value not in ([], {})}
     if options.operations:
         metadata["operations"] = Path(options.operations).name

@@ -126,13 +126,17 @@ class SearchTask(Task):
         the call, so that a resumed run can call `work` again.
         """
         snapshot = self.architecture.clone_state_dict()
-        layer_settings = self.hooks.layer_settings.state_dict()
+        layer_settings, logged = (
+            self.hooks.layer_settings.state_dict(),
+            self.hooks.log.totals.copy(),
+        )
         with suppress(ScoringInterrupted):
             result = work()
             if result is not None:
                 return result
         self.architecture.load_state_dict(snapshot)
         self.hooks.layer_settings.load_state_dict(layer_settings)
+        self.hooks.log.totals = logged
         return None
 
     def _run_callback(self, hook: str, *scoring: Any) -> bool:
@@ -167,8 +171,10 @@ class SearchTask(Task):
         """
         self._advance_to_epoch(epoch)
         work = partial(self._run_callback, "before_epoch", ledger, after_round)
-        if self.begun < epoch and self._run_or_roll_back(work):
-            self.begun = epoch
+        if self.begun < epoch:
+            self.hooks.log.totals.clear()
+            if self._run_or_roll_back(work):
+                self.begun = epoch
         return self.begun == epoch
 
     def train(self, epoch: int, cursor: int, turns: Iterator[StepContext]) -> Iterator[StepResult]:
@@ -282,6 +288,7 @@ class SearchTask(Task):
 
         def fields(has_same_mixing: bool) -> MetricsRow | None:
             new_val_fields = {}
+            self.hooks.log.latest.clear()
             if self.method.sparse and not self.world.broadcast(has_same_mixing):
                 # `after_epoch` has picked other candidates, so the row needs their validation.
                 new_score = self.evaluate(ledger, after_round)
@@ -298,6 +305,7 @@ class SearchTask(Task):
             mixture_top1 = (
                 (progress.last_row or {})["val_top1"] if mixture_top1 is None else mixture_top1
             )
+            logged = self.hooks.log.metrics()
             return results.cell_metrics(self.architecture.space, derived.cells, weights) | {
                 **new_val_fields,
                 "stage": self.stage + 1,
@@ -306,6 +314,7 @@ class SearchTask(Task):
                 "costs": derived.costs,
                 "doubts": derived.warnings,
                 **({"final_width": derived.width} if derived.width else {}),
+                **({"method": logged} if logged else {}),
             }
 
         return self._run_or_roll_back(work)
@@ -346,6 +355,7 @@ class SearchTask(Task):
         )
         self.architecture.load_state_dict(state)
         self.hooks.layer_settings.load_state_dict(task_state.get("layers", {}))
+        self.hooks.log.totals = dict(task_state.get("log", {}))
         if task_state.get("optimizer") and self.architect.adam:
             self.architect.adam.load_state_dict(task_state["optimizer"])
 
@@ -366,6 +376,7 @@ class SearchTask(Task):
             **{name: getattr(self, name) for name in ("stage", "epoch", "step", "begun")},
         }
         if self.hooks.file:
+            task_state["log"] = self.hooks.log.totals.copy()
             task_state["layers"] = self.hooks.layer_settings.state_dict()
             with synchronised_errors(self.world):
                 self.hooks.refuse_lost_state()

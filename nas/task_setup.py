@@ -27,7 +27,8 @@ from hvdarts.models.spec import NetworkSpec
 from hvdarts.nas.deriving import check_max_skips
 from hvdarts.nas.final_network import build_budget
 from hvdarts.nas.learning.stages import SearchStages
-from hvdarts.nas.method_loading import import_method_file
+from hvdarts.nas.method_loading import find_method_class, import_method_file
+from hvdarts.nas.method_settings import complete_settings, setting_values
 from hvdarts.nas.methods import TRAINING_FREE_METHODS, USER_METHOD
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.supernet.network import Supernet
@@ -36,6 +37,7 @@ from hvdarts.runfolder.checkpoint import Checkpoint, Experiment
 from hvdarts.runtime.shared_data import dataset_traits
 from hvdarts.training.start.new_run import assemble_experiment
 from hvdarts.training.start.task_setup import StartingPoint, TaskSetup
+from hvdarts.utils.assignments import from_assignments, to_assignments
 from hvdarts.utils.errors import UsageError
 
 
@@ -91,6 +93,33 @@ def _method_hashes(options: ResolvedSearch) -> dict[str, str]:
     return import_method_file(options.method_file, options.seed)[1] if options.method_file else {}
 
 
+def _with_complete_settings(options: ResolvedSearch) -> ResolvedSearch:
+    """Return `options` with a checked value in `set` for each of the method's settings."""
+    method_class = find_method_class(options.method, options.method_file, options.seed)
+    return replace(options, set=complete_settings(method_class, options.set, options.label))
+
+
+def _resumed_settings(request: RunRequest, stored: ResolvedSearch, where: str) -> tuple[str, ...]:
+    """Return the method's settings for a resumed search, or raise a UsageError if one has changed.
+
+    An edited method may have gained or lost settings.
+    """
+    method_class = find_method_class(stored.method, stored.method_file, stored.seed)
+    earlier = from_assignments(stored.set)
+    given: tuple[str, ...] = request.user_values.get("set", ())
+    if request.resume_from is not None:  # A setting that the command leaves out keeps its value.
+        given = (*to_assignments(setting_values(method_class, stored.set)), *given)
+    current = complete_settings(method_class, given, stored.label)
+    differing = [
+        f"--set {name} ({earlier[name]} there, {value} here)"
+        for name, value in from_assignments(current).items()
+        if earlier.get(name, value) != value
+    ]
+    if differing:
+        raise settings_mismatch(where, ", ".join(differing))
+    return current
+
+
 def _check_method(options: ResolvedSearch, stages: SearchStages) -> None:
     """Raise a UsageError if the options do not suit the search method."""
     method_class = stages.hooks.method_class
@@ -131,7 +160,7 @@ class SearchSetup(TaskSetup):
     def start_new(self, request: RunRequest, dataset: Dataset, workers: int) -> StartingPoint:
         """Resolve and check the options of a new search, and return its starting state."""
         request, traits = inherit_options(request), dataset_traits(dataset)
-        options = cast(ResolvedSearch, resolve(request, workers, traits))
+        options = _with_complete_settings(cast(ResolvedSearch, resolve(request, workers, traits)))
         spec = network_spec(request, options, len(dataset.classes))
         stages = SearchStages(options, spec)
         _check_method(options, stages)
@@ -181,6 +210,7 @@ class SearchSetup(TaskSetup):
         changes = check_code_change(
             changed_files(stored.provenance.method, method_hashes), flag, where, accepted
         )
+        options = replace(options, set=_resumed_settings(request, options, where))
         stages = SearchStages(options, network)
         options.refuse_ignored_derive_options(stages.hooks.method_class.takes)
         check_max_skips(options)
@@ -201,9 +231,8 @@ class SearchSetup(TaskSetup):
         changes += check_code_change(
             changed_operations, f"--operations {request.operations}", where, accepted
         )
-        return replace(
-            stored, network=network, provenance=replace(stored.provenance, method=method_hashes)
-        ), changes
+        provenance = replace(stored.provenance, method=method_hashes)
+        return replace(stored, options=options, network=network, provenance=provenance), changes
 
     def new_run_advice(
         self, request: RunRequest, experiment: Experiment, device: torch.device

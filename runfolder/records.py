@@ -50,6 +50,8 @@ def validation_scalars(row: MetricsRow, options: ResolvedOptions) -> dict[str, f
     """Return the metrics of one validation as a map from TensorBoard tag to value."""
     tags = (*EPOCH_TAGS, *options.curves)
     values = {tag: row[key] * factor for tag, key, factor in tags if row.get(key) is not None}
+    logged = row.get("method", {}).items()
+    values |= {f"Method/{name}": mean for name, mean in logged if mean is not None}
     return values | {f"Exchange/{key}": mean for key, mean in row.get("exchange", {}).items()}
 
 

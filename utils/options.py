@@ -8,10 +8,11 @@ import json
 import math
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from hvdarts.utils.assignments import Scalar, merge_assignments, to_assignments
 from hvdarts.utils.errors import UsageError, suggestion
 from hvdarts.utils.option_rules import Compare, Resume, Trait
 from hvdarts.utils.toml_files import load_toml
@@ -20,6 +21,7 @@ T = TypeVar("T")
 Rule = Resume | Compare | Trait
 MAX_NUMBER = 3e38  # About the largest float32.
 MAX_LIST_LENGTH = 1000
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -39,6 +41,7 @@ class OptionSpec:
     bare: str | None = None  # The value when the flag is given without one.
     metavar: str | None = None
     by_epoch: bool = False  # The value is a schedule: a number, then EPOCH:NUMBER for each change.
+    by_name: bool = False  # The value holds NAME=VALUE texts, which a TOML file gives as a table.
 
 
 def option(default: T, help: str, *rules: Rule, **details: Any) -> T:
@@ -77,6 +80,15 @@ def options_with(cls: type, *rules: Rule) -> frozenset[str]:
     """
     declarations = _declarations(cls).items()
     return frozenset(name for name, flag in declarations if flag.rules.intersection(rules))
+
+
+def merge_options(cls: type, base: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the option values `base` overridden by `later`. NAME=VALUE options merge by name."""
+    merged = {**base, **later}
+    for name in base.keys() & later.keys():
+        if _declarations(cls)[name].by_name:
+            merged[name] = merge_assignments(base[name], later[name])
+    return merged
 
 
 def extract_options(cls: type[T], options: object) -> T:
@@ -152,6 +164,43 @@ def _check_scalar(value: Any, kind: type, flag: OptionSpec, where: str) -> Any:
     return value
 
 
+def parse_scalar(text: str, kind: type, where: str) -> Any:
+    """Return `text` as a bool, int, float or str. An error message starts with `where`."""
+    value = _BOOLEANS.get(text.lower(), text) if kind is bool else text
+    return _check_scalar(value, kind, OptionSpec(""), where)
+
+
+def _check_assignments(value: Any, where: str) -> tuple[str, ...]:
+    """Validate a TOML table or a list of NAME=VALUE texts, and return it as such texts."""
+    items = value if isinstance(value, dict | list | tuple) else [value]
+    _require_short_list(items, where)
+    pairs = list(items.items()) if isinstance(items, dict) else []
+    for item in () if isinstance(items, dict) else items:
+        name, equals, text = str(item).partition("=")
+        if not equals:
+            raise UsageError(f"{where} takes NAME=VALUE, as in weight=0.3, not {name[:80]!r}.")
+        pairs.append((name, text))
+    values: dict[str, Scalar] = {}
+    for spelling, item in pairs:
+        name = spelling.strip().replace("-", "_")
+        if not (name.isidentifier() and isinstance(item, Scalar) and str(item).isprintable()):
+            raise UsageError(
+                f"{where} cannot set {spelling[:80]!r} to {item!r:.80}. Give a name, and one "
+                "number, true, false or line of text."
+            )
+        if name in values:
+            raise UsageError(f"{where} sets {name} twice. Remove one of them.")
+        values[name] = item
+    return to_assignments(values)
+
+
+def _require_short_list(items: Sized, where: str) -> None:
+    if len(items) > MAX_LIST_LENGTH:
+        raise UsageError(
+            f"{where} has {len(items):,} values, over the limit of {MAX_LIST_LENGTH:,}. Give fewer."
+        )
+
+
 def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
     """Convert `value` to the type of the dataclass `field`, check its bounds, and return it.
 
@@ -160,14 +209,13 @@ def _convert(field: dataclasses.Field[Any], value: Any, where: str) -> Any:
     """
     kind, is_tuple = _element_type(field)
     flag = field.metadata["flag"]
+    if flag.by_name:
+        return _check_assignments(value, where)
     if not is_tuple:
         return _check_scalar(value, kind, flag, where)
     items = value if isinstance(value, list | tuple) else [value]
     parts = [p for item in items for p in (item.split(",") if isinstance(item, str) else [item])]
-    if len(parts) > MAX_LIST_LENGTH:
-        raise UsageError(
-            f"{where} has {len(parts):,} values, over the limit of {MAX_LIST_LENGTH:,}. Give fewer."
-        )
+    _require_short_list(parts, where)
     if flag.by_epoch and (parts or field.default):
         return _check_schedule(parts, flag, where)
     return tuple(_check_scalar(part, kind, flag, where) for part in parts)
@@ -256,7 +304,7 @@ class OptionParser(argparse.ArgumentParser):
             choices = "|".join(map(str, flag.choices))
             settings = {"metavar": flag.metavar or choices or {int: "N", float: "X"}.get(kind)}
             if many:
-                settings["nargs"] = "+"
+                settings |= {"nargs": "+", "action": "extend" if flag.by_name else "store"}
             elif flag.bare is not None:
                 settings |= {"nargs": "?", "const": flag.bare}
         text = flag.help

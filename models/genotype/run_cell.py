@@ -23,7 +23,7 @@ _ORIGIN_FIELDS: dict[str, type] = dict.fromkeys(
     ("recipe", "operations", "settings", "search", "scope"), str
 )
 _ORIGIN_FIELDS |= dict.fromkeys(("seed", "epoch", "epochs"), int) | {"device_seconds": float}
-_ORIGIN_FIELDS |= {"budget": dict}
+_ORIGIN_FIELDS |= {"budget": dict, "set": dict}
 
 
 def _read_latest_checkpoint(folder: Path) -> dict[str, Any]:

@@ -118,10 +118,12 @@ class Architecture(nn.Module):
         return derive_seed(self.method.options.seed, Purpose.SEARCH, progress.step, *keys)
 
     def state_restorer(self) -> Callable[[], None]:
-        """Snapshot the search method's state tensors, and return a function that restores them."""
+        """Snapshot the method's tensors and metrics, and return a function that restores them."""
         pairs = [(tensor, tensor.clone()) for tensor in self.buffers()]
+        totals = self.hooks.log.totals.copy()
 
         def restore() -> None:
+            self.hooks.log.totals = totals.copy()
             for tensor, snapshot in pairs:
                 tensor.copy_(snapshot)
 

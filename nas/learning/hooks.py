@@ -16,12 +16,16 @@ from hvdarts.nas.learning.layer_settings import LayerSettings
 from hvdarts.nas.learning.lost_state import LostStateFinder, layers_of
 from hvdarts.nas.method import Method, Stage
 from hvdarts.nas.method_loading import find_method_class, line_suffix
+from hvdarts.nas.method_log import MethodLog
+from hvdarts.nas.method_settings import setting_values
 from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.spaces.space import SearchSpace
 from hvdarts.runtime.exits import SharedError, explain_error
 from hvdarts.utils.rng import Purpose, derive_seed
 
 BUILDING_HOOKS = ("adapt", "start", "state")
+# These run again in every launch, so what they logged would depend on the number of resumes.
+_SETUP_HOOKS = ("__init__", "check", "stages", *BUILDING_HOOKS)
 
 
 class ScoringInterrupted(Exception):
@@ -43,8 +47,11 @@ class HookRunner:
         self.constant_seed = derive_seed(options.seed, Purpose.METHOD, 0)
         self.method_class = find_method_class(options.method, self.file, options.seed, hashes)
         self.method: Method = self.method_class.__new__(self.method_class)
+        self.log, self.settings = MethodLog(), setting_values(self.method_class, options.set)
         # Set here in case a user's __init__ does not call super().__init__.
-        vars(self.method).update(options=options, space=space)
+        vars(self.method).update(
+            self.settings, options=options, space=space, _logged_metrics=self.log
+        )
         self.call("__init__", options, space)
 
     def error(self, hook: str, problem: str) -> SharedError:
@@ -104,7 +111,7 @@ class HookRunner:
         if finder:
             self._refuse_change(finder.change_in_method())
         try:
-            with self._seeded(hook, seed):
+            with self._seeded(hook, seed), self.log.open_if(hook not in _SETUP_HOOKS):
                 result = getattr(self.method, hook)(*args)
         except (Exception, SystemExit) as error:
             if not self.file or isinstance(error, ScoringInterrupted) or explain_error(error):

@@ -71,7 +71,14 @@ class LostStateFinder:
 
     def _saved_objects(self) -> list[object]:
         method, state = self._method, vars(self._method)["_state"]
-        saved = [method, method.options, method.space, state, *state.values()]
+        saved = [
+            method,
+            method.options,
+            method.space,
+            vars(method)["_logged_metrics"],
+            state,
+            *state.values(),
+        ]
         saved += [*self._layers.values(), *self._supernet.parameters(), *self._supernet.buffers()]
         for layer in self._method_layers.values():
             saved += transient_buffers(layer).values()

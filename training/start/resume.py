@@ -99,7 +99,7 @@ def resume_run(
         record_dataset(experiment.provenance, dataset), code=experiment.network.code
     ).with_events(*events)
     return StartingPoint(
-        replace(experiment, options=options, provenance=provenance),
+        replace(experiment, provenance=provenance),
         (*notes, *(WarningText(f"{remark}.") for remark in provenance.warnings())),
         checkpoint=saved,
     )

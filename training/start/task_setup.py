@@ -240,7 +240,7 @@ class TaskSetup:
     ) -> tuple[Experiment, list[str]]:
         """Raise a UsageError if --arch or --operations does not match the checkpoint `saved`.
 
-        Otherwise return the checkpoint's run settings and a list of messages. The messages describe
+        Otherwise return the run's description, with `options`, and a list of messages that describe
         any edits to the --operations file that the user allowed with --accept-changed-code.
         """
         stored, explicit_resume = saved.experiment, request.resume_from is not None
@@ -265,7 +265,7 @@ class TaskSetup:
                 raise settings_mismatch(
                     run_folder, f"--arch ({stored.network.name} there, {arch.name} here{wired})"
                 )
-        return replace(stored, network=network), code_changes
+        return replace(stored, options=options, network=network), code_changes
 
     def new_run_advice(
         self, request: RunRequest, experiment: Experiment, device: torch.device
