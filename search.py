@@ -20,7 +20,7 @@ import sys
 from hvdarts.config.recipes import read_recipe
 from hvdarts.config.request import Overrides, read_request
 from hvdarts.nas.methods import TRAINING_FREE_METHODS
-from hvdarts.nas.options import REFUSED_FLAGS, SearchOptions
+from hvdarts.nas.options import REFUSED_FLAGS, SearchFlags, SearchOptions
 from hvdarts.runtime.watchdog import Watchdog, run_watched
 from hvdarts.utils.options import OptionParser, extract_options
 
@@ -32,20 +32,26 @@ def search(flags: Overrides, watchdog: Watchdog) -> None:
     """
     # Imported here because torch takes seconds to load, and --help should not.
     from hvdarts.exchange.joining import join_world
+    from hvdarts.nas.benchmark.lookup import ResultLookup
     from hvdarts.nas.random_search import RandomSearch
     from hvdarts.nas.task import SearchTask
-    from hvdarts.nas.task_setup import SearchSetup
+    from hvdarts.nas.task_setup import SearchSetup, search_options
     from hvdarts.runtime.rank_errors import run_on_rank_0, synchronised_errors
     from hvdarts.training.dry_run import dry_run
     from hvdarts.training.start.prepare import prepare_launch
     from hvdarts.training.trainer import Trainer
 
     world = join_world(*watchdog.limits)
+    benchmark = flags.pop("benchmark", None)  # The search and its method never learn of it.
     request = run_on_rank_0(world, lambda: read_request(flags, SearchOptions))
     # Nothing is trained.
     if extract_options(SearchOptions, request.merged).method in TRAINING_FREE_METHODS:
-        return RandomSearch(request, world, watchdog).run()
+        sampler = RandomSearch(request, world, watchdog)
+        lookup = ResultLookup(benchmark, sampler.options.first_space, world)
+        path = sampler.run()
+        return lookup.print_accuracy(path) if sampler.options.dry_run is None else None
     start, dataset, folder, machine = prepare_launch(request, SearchSetup(), world, watchdog)
+    lookup = ResultLookup(benchmark, search_options(start.experiment).first_space, world)
     with synchronised_errors(world):
         task = SearchTask(start, dataset, machine, world)  # The supernet, α and their optimizers.
 
@@ -58,11 +64,13 @@ def search(flags: Overrides, watchdog: Watchdog) -> None:
             trainer.save()
         if trainer.finished:
             task.require_result(trainer.progress)
+    if trainer.finished:
+        lookup.print_accuracy(folder.path)
 
 
 def main(argv: list[str] | None = None) -> int:
     defaults = read_recipe(SearchOptions.default_recipe, SearchOptions)
-    parser = OptionParser(SearchOptions, "search.py", __doc__, REFUSED_FLAGS, defaults=defaults)
+    parser = OptionParser(SearchFlags, "search.py", __doc__, REFUSED_FLAGS, defaults=defaults)
     return run_watched(search, parser, argv)
 
 

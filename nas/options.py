@@ -270,6 +270,19 @@ class SearchOptions(
         return values | space
 
 
+BENCHMARK_HELP = (
+    "Look up each cell's accuracy in a table: nb201-cifar10, nb201-cifar100, nb201-imagenet16, or "
+    "a CSV file with the columns cell and accuracy."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchFlags(SearchOptions):
+    """The flags of search.py: the search's options, and one that the search must never see."""
+
+    benchmark: str | None = option(None, BENCHMARK_HELP, section="result", metavar="NAME|FILE.csv")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ResolvedSearch(ResolvedOptions, SearchOptions):
     """The final options of search.py, with every default filled in."""

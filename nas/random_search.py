@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count, islice, product, repeat
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -289,19 +290,22 @@ class RandomSearch:
         summary = f"Drew {description} from --seed {options.seed}."
         folder.end("finished", "a random cell was drawn", summary, lines, RunProgress())
 
-    def run(self) -> None:
+    def run(self) -> Path:
         """Draw a random cell, or the best of many by a zero-cost proxy, and save its genotype.
 
-        If the same command has already saved a cell in the run folder, that cell is reused.
+        If the same command has already saved a cell in the run folder, that cell is reused. Return
+        the run folder.
         """
         world = self.world
         path = run_on_rank_0(world, lambda: choose_run_folder(self.request, SearchSetup()))
         with closing(RunFolder(path, world)) as folder:
             stored = run_on_rank_0(world, lambda: self._read_stored_result(folder))
             if self.options.dry_run is not None and self.proxy and not stored:
-                return self._print_estimate(folder)
-            result = stored or self._choose_cell()
-            run_on_rank_0(world, lambda: self._write(folder, *result))
+                self._print_estimate(folder)
+            else:
+                result = stored or self._choose_cell()
+                run_on_rank_0(world, lambda: self._write(folder, *result))
+        return path
 
     def _print_estimate(self, folder: RunFolder) -> None:
         """For --dry-run, print how long scoring all the random cells would take.

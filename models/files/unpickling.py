@@ -1,8 +1,7 @@
-"""Safely loads a torch.save file that holds arbitrary Python objects as well as tensors.
+"""Loads other programs' pickles and torch.save files without importing or running their code.
 
-Training scripts often save such objects, for example their `args`. Here torch's `weights_only`
-loader gets a harmless stand-in for each class or function that the file names. So nothing is
-imported, and none of the file's code is run.
+Training scripts often save arbitrary objects beside their tensors, for example their `args`. Here
+torch's `weights_only` loader gets a harmless stand-in for each class or function that a file names.
 """
 
 import io
@@ -124,6 +123,22 @@ def _referenced_globals(raw: bytes) -> set[str]:
                 "it was saved with a pickle_protocol over 3, which is not read safely"
             )
     return names
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise UnsafePickle(f"it refers to {module}.{name}, and loading that could run code")
+
+
+def load_plain_data(raw: bytes) -> Any:
+    """Load a pickle that holds only built-in containers, numbers and text.
+
+    Raise UnsafePickle if it names any class or function, and ValueError if it is damaged.
+    """
+    try:
+        return _PlainUnpickler(io.BytesIO(raw)).load()
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise ValueError(str(error)) from None
 
 
 def load_as_data(raw: bytes) -> Any:
