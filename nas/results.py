@@ -146,7 +146,7 @@ def identity_fields(options: ResolvedSearch) -> MetricsRow:
     return metadata | {"settings": settings_hash(options)}
 
 
-def _scope_hash(options: ResolvedSearch) -> str:
+def scope_hash(options: ResolvedSearch) -> str:
     """Return a short hash of the search space and of the limits on skips, size and latency.
 
     Two searches with the same hash choose from the same cells, so they can be compared fairly.
@@ -163,7 +163,7 @@ def genotype_file(
     cells: Cells, options: ResolvedSearch, extra_fields: MetricsRow
 ) -> dict[str, str]:
     """Return {"genotype.json": text}, where the text holds the cells and the search's metadata."""
-    metadata = identity_fields(options) | {"scope": _scope_hash(options)}
+    metadata = identity_fields(options) | {"scope": scope_hash(options)}
     if options.set:
         metadata["set"] = from_assignments(options.set)
     metadata |= {key: value for key, value in extra_fields.items() if value not in ([], {})}

@@ -38,7 +38,7 @@ from hvdarts.nas.options import SearchOptions
 from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runfolder.rotation import LATEST, best_or_latest
 from hvdarts.runtime.exits import parse_flags, run_command
-from hvdarts.tools.cell_picture import CELL_TITLES, INPUT_NAMES, cell_picture
+from hvdarts.tools.figures.cells import CELL_TITLES, INPUT_NAMES, cell_picture
 from hvdarts.training.start.baseline_options import refuse_cell_options
 from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.files import OVERWRITE_HELP

@@ -2,21 +2,25 @@
 
 hvdarts report runs/* --output report.html
 hvdarts report runs/* --columns name,test_top1,parameters_m --error --output table.tex
+hvdarts report runs/search-* --benchmark nb201-cifar10
 """
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hvdarts.nas.benchmark.loading import load_benchmark
+from hvdarts.nas.options import BENCHMARK_HELP
 from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runtime.exits import parse_flags, run_command
-from hvdarts.tools.comparison.formats import to_csv, to_latex, to_markdown, to_text
-from hvdarts.tools.comparison.groups import ReportRow, group_seeds
+from hvdarts.tools.comparison.formats import to_csv, to_markdown, to_text
+from hvdarts.tools.comparison.groups import ReportRow, group_seeds, row_label, with_benchmark
+from hvdarts.tools.comparison.latex import to_latex
 from hvdarts.tools.comparison.page import to_html
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import make_table
-from hvdarts.utils.errors import UsageError, printable
+from hvdarts.utils.errors import UsageError, join_first, printable
 from hvdarts.utils.files import OVERWRITE_HELP
 from hvdarts.utils.options import OptionParser, option
 
@@ -40,6 +44,27 @@ class ReportOptions:
     )
     error: bool = option(False, "Show error in place of accuracy.")
     latency: bool = option(False, "Time each network in onnxruntime, on one core of this machine.")
+    benchmark: str | None = option(None, BENCHMARK_HELP, metavar="NAME|FILE.csv")
+    baseline: str | None = option(
+        None, "Compare each row with the row of this name or run folder.", metavar="ROW"
+    )
+
+
+def _with_baseline(rows: list[ReportRow], name: str) -> list[ReportRow]:
+    """Return `rows` with one marked as the baseline, chosen by its name or one of its folders."""
+    folder = os.path.realpath(name)
+    chosen = [
+        row
+        for row in rows
+        if row.name == name or any(os.path.realpath(run.folder) == folder for run in row.runs)
+    ]
+    if len(chosen) != 1:
+        labels = join_first((row_label(row, rows) for row in chosen or rows), 10)
+        raise UsageError(
+            f"--baseline {name} matches {len(chosen)} rows. Give the name or a run folder of one "
+            f"of: {labels}."
+        )
+    return [replace(row, is_baseline=row is chosen[0]) for row in rows]
 
 
 def report(folders: list[str], options: ReportOptions) -> None:
@@ -51,12 +76,16 @@ def report(folders: list[str], options: ReportOptions) -> None:
         raise UsageError("Give one or more run folders: hvdarts report runs/*")
     output = None
     if options.output is not None:
-        output = OutputFile(Path(options.output), "report", overwrite=options.overwrite)
+        output = OutputFile(
+            Path(options.output), "report", overwrite=options.overwrite, inputs=[options.benchmark]
+        )
         output.check()
+    benchmark = None if options.benchmark is None else load_benchmark(options.benchmark)
     runs = list(map(read_run, {os.path.realpath(folder): folder for folder in folders}.values()))
     single_rows = [ReportRow(run.options.name or "", [run]) for run in runs]
+    rows = with_benchmark(group_seeds(runs) if options.group else single_rows, benchmark)
     table = make_table(
-        group_seeds(runs) if options.group else single_rows,
+        rows if options.baseline is None else _with_baseline(rows, options.baseline),
         options.columns,
         options.sort,
         options.error,

@@ -2,21 +2,22 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from functools import cache
 from typing import get_args
 
 from hvdarts.models.latency import LATENCY_CONDITIONS
-from hvdarts.tools.comparison.control import difference_from_control, top1_by_search
+from hvdarts.nas.benchmark.table import Benchmark
+from hvdarts.tools.comparison.control import difference_from_control, find_baseline, top1_by_search
 from hvdarts.tools.comparison.groups import ReportRow, by_search, row_label
 from hvdarts.tools.comparison.intervals import (
-    Interval,
     binomial_interval,
     std_between_cells,
     std_within_cells,
 )
 from hvdarts.tools.comparison.notes import row_warnings, setting_notes, val_origin
 from hvdarts.tools.comparison.results import NoScoreKind
-from hvdarts.tools.comparison.runs import RunSummary
+from hvdarts.tools.comparison.runs import RunSummary, cell_name
+from hvdarts.tools.comparison.values import IntervalEstimate, ReportColumn, Statistic
 
 Reader = Callable[[RunSummary], float | None]
 # Metrics of the gradient exchange, per worker and step: the title, the key, and a unit factor.
@@ -39,75 +40,7 @@ EXCHANGE_COLUMNS = (
     ("Non-finite percent", "nonfinite", 100),
 )
 METRIC_TITLES = {"top1": "top-1", "top5": "top-5", "balanced_top1": "balanced top-1"}
-MISSING, LATENCY = "–", "latency_ms"
-
-
-@dataclass(frozen=True)
-class Statistic:
-    """One number in a report's table: a mean over runs, and optionally a standard deviation."""
-
-    mean: float | None
-    deviation: float | None = None  # The sample standard deviation over seeds.
-    digits: int = 2
-
-    def __str__(self) -> str:
-        spread = "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
-        return MISSING if self.mean is None else f"{self.mean:.{self.digits}f}{spread}"
-
-    def as_error(self) -> "Statistic":
-        """Return this accuracy as an error rate, which is 100 minus the accuracy."""
-        return self if self.mean is None else replace(self, mean=100 - self.mean)
-
-
-@dataclass(frozen=True)
-class IntervalEstimate(Statistic):
-    """A score or score difference in a report's table, with its 95% confidence interval if any."""
-
-    interval: Interval | None = None
-    is_difference: bool = False
-
-    def __str__(self) -> str:
-        sign = "+" if self.is_difference else ""
-        if self.mean is None:
-            return MISSING
-        bounds = " to ".join(f"{bound:{sign}.{self.digits}f}" for bound in self.interval or ())
-        if not self.is_difference:
-            return bounds
-        return f"{self.mean:+.{self.digits}f} ({bounds or 'no interval'})"
-
-    def as_error(self) -> "IntervalEstimate":
-        total, bounds = 0 if self.is_difference else 100, self.interval
-        if self.mean is None:
-            return self
-        interval = (total - bounds[1], total - bounds[0]) if bounds else None
-        return replace(self, mean=total - self.mean, interval=interval)
-
-
-@dataclass(frozen=True)
-class ReportColumn:
-    """Defines one column of the table that compares runs, including how to compute its values."""
-
-    name: str  # In --columns, --sort and CSV.
-    title: str  # In the forms that people read.
-    read: Callable[[ReportRow], str | Statistic]
-    accuracy: str = ""  # For an accuracy, its source: Best, Last, Test, Supernet, Paper or Control.
-    optional: bool = False  # By default it is shown only if some row has a value.
-    # CSV's default columns are sorted by this. A program may read them by position, so a new
-    # column takes a higher number than all before it.
-    csv_order: int = 0
-    csv_only: bool = False  # By default the other forms leave it out.
-    duplicate_of: str = ""  # Those forms also leave it out where it equals the column of this name.
-    has_interval: bool = False  # CSV adds NAME_low and NAME_high.
-    explanation: str = ""  # A line for the legend below the table.
-
-    def as_error(self) -> "ReportColumn":
-        """Return a copy of this accuracy column that shows error rates."""
-
-        def read(row: ReportRow) -> str | Statistic:
-            value = self.read(row)
-            return value if isinstance(value, str) else value.as_error()
-
-        return replace(self, name=f"{self.name}_error", title=f"{self.title} error", read=read)
+LATENCY, PERCENTILE = "latency_ms", "benchmark_percentile"
 
 
 def _over_seeds(
@@ -163,6 +96,7 @@ def _score_column(source: str, metric: str) -> ReportColumn:
 
     name, title = f"{source.lower()}_{metric}", f"{source} {METRIC_TITLES[metric]}"
     is_balanced = metric == "balanced_top1"
+    short_title = f"{source} balanced" if is_balanced else ""
     optional = source in ("Test", "Supernet") or is_balanced
     return ReportColumn(
         name,
@@ -170,6 +104,7 @@ def _score_column(source: str, metric: str) -> ReportColumn:
         _over_seeds(read),
         accuracy=source,
         optional=optional,
+        short_title=short_title,
         csv_order=1 if optional else 0,
         duplicate_of=f"{source.lower()}_top1"
         if is_balanced
@@ -203,6 +138,8 @@ def _distinct_texts(read: Callable[[RunSummary], str]) -> Callable[[ReportRow], 
 
 def _cell_summary(row: ReportRow) -> str:
     """Return the name of the runs' DARTS cell, or a count such as "3 cells" if they differ."""
+    if row.given_cell:
+        return cell_name(row.given_cell)
     names = {run.cell_name for run in row.shown if run.cells or run.trained}
     if len(names) > 1:
         return f"{len(names)} cells"
@@ -259,12 +196,13 @@ def _search_hours(row: ReportRow) -> Statistic:
 
     A search counts once, however many runs trained its cell.
     """
-    seconds = {
-        run.search: run.search_seconds for run in row.shown if run.search_seconds is not None
-    }
-    if not seconds or len(seconds) < len(by_search(row.shown)):
+    runs = [same_search[0] for same_search in by_search(row.shown)]
+    if runs and runs[0].kind != "training":
+        runs = row.shown if row.benchmark else []  # Otherwise `device_hours` says it all.
+    seconds = [run.search_seconds for run in runs if run.search_seconds is not None]
+    if not seconds or len(seconds) < len(runs):
         return Statistic(None)
-    hours = statistics.fmean(seconds.values()) / 3600
+    hours = statistics.fmean(seconds) / 3600
     if not hours:
         return Statistic(hours, digits=0)
     return Statistic(hours, digits=4 if hours < 0.1 else 2)
@@ -289,15 +227,97 @@ def _test_chose_epoch(run: RunSummary) -> str:
     return "yes" if run.scores.test.chose_epoch else "no"
 
 
+def _summary(values: list[float], digits: int = 2, has_spread: bool = True) -> Statistic:
+    if not values:
+        return Statistic(None)
+    deviation = statistics.stdev(values) if has_spread and len(values) > 1 else None
+    return Statistic(statistics.fmean(values), deviation, digits)
+
+
+def parameters_in_millions(row: ReportRow) -> Statistic:
+    """Return the size of a row's trained networks, or else of those that the benchmark trained."""
+    count = row.benchmark.count_parameters if row.benchmark else None
+    if not count or any(run.trained for run in row.runs):
+        return _millions("parameters", 2)(row)
+    sizes = [count(cells) / 1e6 for cells in row.found_cells]
+    return _summary(sizes, has_spread=len(set(sizes)) > 1)
+
+
+def _seed_count(row: ReportRow) -> Statistic:
+    return Statistic(None if row.given_cell else len(row.scores), digits=0)
+
+
+def _benchmark_columns(benchmark: Benchmark | None) -> list[ReportColumn]:
+    """Return the columns of the accuracies that were looked up, or [] without a benchmark."""
+    if not benchmark:
+        return []
+    is_validation = benchmark.split == "validation"
+
+    def percentile(row: ReportRow) -> Statistic:
+        return _summary(list(map(benchmark.percentile, row.benchmark_scores)), 1, has_spread=False)
+
+    return [
+        ReportColumn(
+            "benchmark_top1",
+            "Benchmark val. top-1" if is_validation else "Benchmark top-1",
+            lambda row: _summary(row.benchmark_scores),
+            accuracy="Benchmark",
+            csv_order=5,
+            explanation=f"{benchmark.description}. The mean of all {len(benchmark.accuracies):,} "
+            f"cells is {benchmark.mean:.2f}.",
+            short_title="Val. top-1" if is_validation else "Top-1",
+        ),
+        ReportColumn(
+            PERCENTILE,
+            "Percentile",
+            percentile,
+            csv_order=5,
+            explanation="the share of the benchmark's cells that score no higher, averaged over "
+            "the seeds.",
+            short_title="Pctl.",
+        ),
+    ]
+
+
+def _difference_column(rows: list[ReportRow], benchmark: Benchmark | None) -> ReportColumn:
+    """Return the column that compares each row with the baseline row, or else with random cells."""
+
+    @cache
+    def read(row: ReportRow) -> IntervalEstimate:
+        gap = difference_from_control(row, rows)
+        return IntervalEstimate(
+            gap.mean, interval=gap.interval, is_difference=True, is_exact=gap.is_exact
+        )
+
+    baseline = find_baseline(rows)
+    control = "the mean of all cells" if benchmark else "that of the random cells"
+    control = f"that of {row_label(baseline, rows)}" if baseline else control
+    explanation = f"the benchmark's top-1 minus {control}, with a 95% t-interval over the searches."
+    if not benchmark:
+        explanation = (
+            f"top-1 minus {control}, on the test images if there are any, with Welch's 95% "
+            "interval over the searches, or over the runs of a given network."
+        )
+    name = "baseline" if baseline else "random"
+    return ReportColumn(
+        f"vs_{name}",
+        f"Vs {name}",
+        read,
+        accuracy="Benchmark" if benchmark else "Control",
+        optional=True,
+        csv_order=2,
+        has_interval=True,
+        explanation=explanation,
+    )
+
+
 def all_columns(rows: list[ReportRow]) -> list[ReportColumn]:
     """Return every column that a table with these `rows` can have, in display order."""
+    benchmark = rows[0].benchmark if rows else None
 
+    @cache
     def notes(row: ReportRow) -> str:
         return "; ".join(row_warnings(row, rows) + setting_notes(row, rows))
-
-    def against_control(row: ReportRow) -> IntervalEstimate:
-        gap = difference_from_control(row, rows)
-        return IntervalEstimate(gap.mean, interval=gap.interval, is_difference=True)
 
     hours = _mean(lambda run: run.progress.device_seconds if run.experiment else None, 1 / 3600)
     paper = _over_seeds(lambda run: run.paper_top1 and run.paper_top1[0], 1, exact=True)
@@ -311,7 +331,7 @@ def all_columns(rows: list[ReportRow]) -> list[ReportColumn]:
         ),
         ReportColumn("recipe", "Recipe", _distinct_texts(lambda run: run.options.recipe)),
         ReportColumn("searches", "Searches", _search_count, optional=True, csv_order=2),
-        ReportColumn("seeds", "Seeds", lambda row: Statistic(len(row.scores), digits=0)),
+        ReportColumn("seeds", "Seeds", _seed_count),
         *(
             _score_column(which, measure)
             for which in ("Best", "Last", "Test")
@@ -325,8 +345,9 @@ def all_columns(rows: list[ReportRow]) -> list[ReportColumn]:
             optional=True,
             csv_order=3,
             has_interval=True,
-            explanation="Test interval: the 95% confidence interval (Clopper-Pearson) that follows "
-            "from the number of test images.",
+            explanation="the 95% confidence interval (Clopper-Pearson) that follows from the "
+            "number of test images.",
+            short_title="95% CI",
         ),
         ReportColumn(
             "search_sd",
@@ -334,8 +355,8 @@ def all_columns(rows: list[ReportRow]) -> list[ReportColumn]:
             _top1_deviation(std_between_cells),
             optional=True,
             csv_order=2,
-            explanation="Search SD: the standard deviation of the searches' mean top-1. It "
-            "includes the chance in their retrainings.",
+            explanation="the standard deviation of the searches' mean top-1. It includes the "
+            "chance in their retrainings.",
         ),
         ReportColumn(
             "retrain_sd",
@@ -343,30 +364,22 @@ def all_columns(rows: list[ReportRow]) -> list[ReportColumn]:
             _top1_deviation(std_within_cells),
             optional=True,
             csv_order=2,
-            explanation="Retrain SD: that of one network's top-1 over its runs, pooled over the "
-            "cells.",
+            explanation="the standard deviation of one network's top-1 over its runs, pooled "
+            "over the cells.",
         ),
-        ReportColumn(
-            "vs_random",
-            "Vs random",
-            against_control,
-            accuracy="Control",
-            optional=True,
-            csv_order=2,
-            has_interval=True,
-            explanation="Vs random: top-1 less the random control's, on the test images if there "
-            "are any, with Welch's 95% interval over the searches, or over the runs of a given "
-            "network.",
-        ),
+        *_benchmark_columns(benchmark),
+        _difference_column(rows, benchmark),
         _score_column("Supernet", "top1"),
-        ReportColumn("parameters_m", "Params (M)", _millions("parameters", 2)),
-        ReportColumn("mult_adds_m", "Mult-adds (M)", _millions("mult_adds", 1)),
+        ReportColumn("parameters_m", "Params (M)", parameters_in_millions),
+        ReportColumn(
+            "mult_adds_m", "Mult-adds (M)", _millions("mult_adds", 1), short_title="MACs (M)"
+        ),
         ReportColumn(
             LATENCY,
             "Latency (ms)",
             _latency,
             csv_order=2,
-            explanation=f"Latency: {LATENCY_CONDITIONS} of the machine that made this table.",
+            explanation=f"{LATENCY_CONDITIONS} of the machine that made this table.",
         ),
         ReportColumn(
             "search_hours",
@@ -374,7 +387,8 @@ def all_columns(rows: list[ReportRow]) -> list[ReportColumn]:
             _search_hours,
             optional=True,
             csv_order=2,
-            explanation="Search device-hours: the mean for one search.",
+            explanation="the mean hours of one search, times its number of devices.",
+            short_title="Search (h)",
         ),
         ReportColumn("device_hours", "Device-hours", hours),
         *(_exchange_column(*column) for column in EXCHANGE_COLUMNS),

@@ -1,6 +1,7 @@
 """Draws a search's results for the HTML report: the cell found, and operation weights by epoch."""
 
 import math
+from functools import partial
 from html import escape
 
 from hvdarts.models.genotype.wiring import Cells
@@ -8,14 +9,13 @@ from hvdarts.nas.options import ResolvedSearch
 from hvdarts.nas.results import collapse_advice
 from hvdarts.nas.spaces.rules import has_collapsed
 from hvdarts.nas.spaces.space import SearchSpace
-from hvdarts.runfolder.progress import MetricsRow
-from hvdarts.tools.cell_picture import CELL_TITLES, INPUT_NAMES, cell_picture
-from hvdarts.tools.comparison.charts import Curve, line_chart, swatch
 from hvdarts.tools.comparison.results import validation_rows
 from hvdarts.tools.comparison.runs import RunSummary
-from hvdarts.utils.errors import printable
+from hvdarts.tools.figures.cells import CELL_TITLES, INPUT_NAMES, cell_picture
+from hvdarts.tools.figures.charts import Chart, Point, Series, draw_grid
+from hvdarts.tools.figures.style import to_svg
 
-EDGE_SIZE = (236, 170)
+EDGES_PER_ROW, EDGE_WIDTH = 5, 1.9  # The width is in inches.
 
 
 def _kept_operation_suffix(
@@ -33,43 +33,44 @@ def _kept_operation_suffix(
     return f": {', '.join(names)}" if names else ""
 
 
-def _edge_charts(
-    cell_type: str,
-    cells: Cells,
-    space: SearchSpace,
-    rows: list[tuple[float, MetricsRow]],
-    stage_ends: list[int],
-) -> list[str]:
-    """Return HTML with one chart per supernet edge, showing its operations' weights by epoch.
+def edge_charts(run: RunSummary, cell_type: str) -> list[Chart]:
+    """Return a chart for each edge of a search's supernet, with its operations' weights by epoch.
 
-    `cell_type` is "normal" or "reduce". `rows` holds an (epoch, metrics) pair for each validation
-    of the search, and the metrics include the weights.
+    `cell_type` is "normal" or "reduce".
     """
+    assert run.experiment and run.cells and isinstance(run.options, ResolvedSearch)
+    space = run.options.first_space
+    steps = math.ceil(run.experiment.data.counts["train"] / run.options.global_batch_size)
+    rows = [(min(row["step"] / steps, row["epoch"]), row) for row in validation_rows(run.progress)]
 
-    def points(edge: int, column: int) -> list[tuple[float, float]]:
+    def points(edge: int, column: int) -> list[Point]:
         pairs = ((epoch, row["weights"][cell_type][edge][column]) for epoch, row in rows)
-        return [
-            (epoch, weight)
-            for epoch, weight in pairs
-            if weight is not None and math.isfinite(weight)
-        ]
+        return [Point(x, y) for x, y in pairs if y is not None and math.isfinite(y)]
 
     curves = [
-        [Curve(i, printable(name), points(edge, i)) for i, name in enumerate(space.candidates)]
+        [Series(name, i, points(edge, i)) for i, name in enumerate(space.candidates)]
         for edge in range(len(space.edges))
     ]
-    curves = [[curve for curve in lines if curve.points] for lines in curves]
-    weights = [weight for lines in curves for curve in lines for _, weight in curve.points]
-    y_range = (min(weights, default=0), max(weights, default=1))
-    parts = [f"<h3>{CELL_TITLES[cell_type].capitalize()}</h3>"]
-    inputs = INPUT_NAMES[-space.inputs :]
+    weights = [point.y for lines in curves for line in lines for point in line.points]
+    low, high = min(weights, default=0), max(weights, default=1)
+    margin = (high - low) / 15 or 0.01
+    charts, inputs = [], INPUT_NAMES[-space.inputs :]
     for (node, source), lines in zip(space.edges, curves, strict=True):
         title = f"{inputs[source] if source < space.inputs else source} → {node + space.inputs}"
-        title += _kept_operation_suffix(cell_type, cells, space, (node, source))
-        if node > 0 and source == 0:  # Each node's edges start a new line.
-            parts.append("<br>")
-        parts.append(line_chart(title, lines, EDGE_SIZE, y_range, stage_ends))
-    return parts
+        title += _kept_operation_suffix(cell_type, run.cells, space, (node, source))
+        drawn = [line for line in lines if line.points]
+        y_range = low - margin, high + margin
+        charts.append(
+            Chart("curve", "Epoch", "", drawn, title, stage_ends=run.stage_ends, y_range=y_range)
+        )
+    return charts
+
+
+def _edge_grid(run: RunSummary, cell_type: str) -> str:
+    charts = edge_charts(run, cell_type)
+    columns = min(EDGES_PER_ROW, max(2, math.ceil(len(charts) / 2)))
+    grid = to_svg(partial(draw_grid, charts, columns, EDGE_WIDTH))
+    return f'<h3>{CELL_TITLES[cell_type].capitalize()}</h3>\n<div class="charts">{grid}</div>'
 
 
 def search_section(run: RunSummary) -> list[str]:
@@ -80,14 +81,6 @@ def search_section(run: RunSummary) -> list[str]:
     options, cells = run.options, run.cells
     if not (cells and run.experiment and isinstance(options, ResolvedSearch)):
         return []
-    steps = math.ceil(run.experiment.data.counts["train"] / options.global_batch_size)
-    validations = validation_rows(run.progress)
-    rows = [(min(row["step"] / steps, row["epoch"]), row) for row in validations]
-    space = options.first_space
-    legend = (
-        f"<span>{swatch(i)} {escape(printable(name))}</span>"
-        for i, name in enumerate(space.candidates)
-    )
     caption = "The weights of each edge's candidates. A title names what the cell keeps."
     if run.stage_ends:
         caption += " A dashed line begins a stage, and a candidate's curve ends where it is pruned."
@@ -103,10 +96,5 @@ def search_section(run: RunSummary) -> list[str]:
         *([f"<p><b>{escape(warning)}</b></p>"] if has_collapsed(cells) else []),
         cell_picture(run.cell_name, cells),
         f"<p>{caption}</p>",
-        f'<p class="key">{" ".join(legend)}</p>',
-        *(
-            part
-            for cell_type in space.kinds
-            for part in _edge_charts(cell_type, cells, space, rows, run.stage_ends)
-        ),
+        *(_edge_grid(run, cell_type) for cell_type in options.first_space.kinds),
     ]

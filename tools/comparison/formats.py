@@ -1,4 +1,4 @@
-"""Renders a report's table as plain text, Markdown, CSV or LaTeX."""
+"""Renders a report's table as plain text, Markdown or CSV."""
 
 import csv
 import io
@@ -6,15 +6,9 @@ from collections.abc import Callable
 
 from tabulate import tabulate
 
-from hvdarts.tools.comparison.columns import IntervalEstimate, Statistic
 from hvdarts.tools.comparison.table import ReportTable
-from hvdarts.utils.tables import escape_formula, escape_latex, escape_markdown
-
-# A table that is too wide shrinks to the line, if the document has graphicx.
-_LATEX_START = r"""% Needs \usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.
-\begingroup\providecommand{\resizebox}[3]{#3}%
-\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
-"""
+from hvdarts.tools.comparison.values import IntervalEstimate, Statistic
+from hvdarts.utils.tables import escape_formula, escape_markdown
 
 
 def _render_body(table: ReportTable, table_format: str, escape: Callable[[str], str]) -> str:
@@ -62,16 +56,3 @@ def to_csv(table: ReportTable) -> str:
     writer.writeheader()
     writer.writerows(rows)
     return output.getvalue()
-
-
-def to_latex(table: ReportTable) -> str:
-    """Render the table as a LaTeX fragment that uses booktabs, with the notes below it."""
-    # tabulate's booktabs form would escape our escapes, so its raw form gets the rules.
-    body = _render_body(table.without_notes(), "latex_raw", escape_latex)
-    for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
-        body = body.replace(r"\hline", rule, 1)
-    notes = "".join(
-        rf"\noindent {escape_latex(n)}\par" "\n" for n in table.footnotes + table.legend
-    )
-    below = r"\par\smallskip\footnotesize\raggedright" f"\n{notes}" if notes else ""
-    return f"{_LATEX_START}{body}}}%\n{below}\\endgroup\n"

@@ -4,9 +4,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from hvdarts.models.genotype.wiring import Cells
+from hvdarts.nas.benchmark.table import Benchmark
 from hvdarts.tools.comparison.results import ImageSet, NoScore, Scores, all_match
 from hvdarts.tools.comparison.runs import RunSummary
+from hvdarts.utils.assignments import Scalar
 from hvdarts.utils.options import flag_name
+
+
+@dataclass(frozen=True)
+class SweepPoint:
+    """Says which sweep of a study a row belongs to, and which values it has there."""
+
+    sweep: str  # The name of the study's row that has the sweep.
+    values: dict[str, Scalar]  # By key, as the study's file writes it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +28,30 @@ class ReportRow:
     runs: list[RunSummary]
     # The results of a study's failed and unfinished runs, by folder. They may have left no files.
     pending: dict[str, NoScore] = field(default_factory=dict)
+    benchmark: Benchmark | None = None  # The table in which the row's cells are looked up.
+    is_baseline: bool = False  # The other rows are compared with it, instead of with random cells.
+    # The rest is known only in a study.
+    given_cell: Cells | None = None  # A cell that is only looked up, so the row has no runs.
+    searches: list[RunSummary] = field(default_factory=list)  # Those behind the row's trainings.
+    point: SweepPoint | None = None
+
+    @property
+    def found_cells(self) -> list[Cells]:
+        """The cell of each finished search behind the row, or the row's one given cell."""
+        runs = [run for run in self.runs if run.scores]
+        if runs and runs[0].kind == "training":
+            runs = [same_cell[0] for same_cell in by_search(runs)]
+        return [cells for cells in (self.given_cell, *(run.cells for run in runs)) if cells]
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether searches found the row's cells, so that another seed could give another cell."""
+        return any(run.search or run.kind != "training" for run in self.runs)
+
+    @cached_property
+    def benchmark_scores(self) -> list[float]:
+        """The benchmark's accuracy for each of `found_cells`, or [] without a benchmark."""
+        return list(map(self.benchmark.accuracy, self.found_cells)) if self.benchmark else []
 
     @cached_property
     def scores(self) -> list[Scores]:
@@ -53,6 +88,15 @@ class ReportRow:
         """The images of the row's test scores, or None unless every scored run has a test score."""
         sets = [scores.test_set for scores in self.scores]
         return sets[0] if sets and all(sets) else None
+
+
+def with_benchmark(rows: list[ReportRow], benchmark: Benchmark | None) -> list[ReportRow]:
+    """Return `rows` with their cells looked up, or raise a UsageError if the table lacks any."""
+    if benchmark:
+        benchmark.require_cells(
+            (row.name or row.folders, cells) for row in rows for cells in row.found_cells
+        )
+    return [replace(row, benchmark=benchmark) for row in rows]
 
 
 def same_name_rows(row: ReportRow, rows: list[ReportRow]) -> list[ReportRow]:

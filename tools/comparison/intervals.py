@@ -17,6 +17,17 @@ def binomial_interval(top1: float, images: int) -> Interval:
     return 100 * float(interval.low), 100 * float(interval.high)
 
 
+def mean_interval(scores: Sequence[float]) -> Interval | None:
+    """Return Student's 95% confidence interval for the mean of `scores`, or None if none differ."""
+    from scipy import stats
+
+    if len(set(scores)) < 2:
+        return None
+    with warnings.catch_warnings(action="ignore"):  # scipy warns if they differ very little.
+        interval = stats.ttest_1samp(scores, 0).confidence_interval(CONFIDENCE)
+    return float(interval.low), float(interval.high)
+
+
 def difference_interval(scores: Sequence[float], baseline: Sequence[float]) -> Interval | None:
     """Return Welch's 95% confidence interval for the mean of `scores` minus the mean of `baseline`.
 

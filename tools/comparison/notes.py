@@ -66,9 +66,9 @@ def _grouping_notes(row: ReportRow, rows: list[ReportRow]) -> list[str]:
     """Return notes on what a row averages, and why other runs of its name are not part of it."""
     run, notes = row.shown[0], []
     cells = {member.cells for member in row.shown}
-    if run.kind != "training":
+    if run.kind != "training" and not row.benchmark:
         notes.append("a search, not a trained network" if run.is_search else "drawn, not trained")
-    elif len(cells) > 1 and row.scores:
+    elif run.kind == "training" and len(cells) > 1 and row.scores:
         seeds = sorted({member.cell_origin["seed"] for member in row.shown})
         notes.append(
             f"the mean of {len(row.scores)} runs of {len(cells)} different cells, from the recipe "
@@ -167,7 +167,7 @@ def _paper_notes(row: ReportRow) -> list[str]:
 def row_warnings(row: ReportRow, rows: list[ReportRow]) -> list[str]:
     """Return the warnings about one of a table's `rows`. Every form of the table shows them all."""
     if not row.runs:
-        return _no_score_notes(row)
+        return [*_no_score_notes(row), *difference_from_control(row, rows).caveats]
     return [
         *_no_score_notes(row),
         *_grouping_notes(row, rows),
@@ -185,7 +185,12 @@ def setting_notes(row: ReportRow, rows: list[ReportRow]) -> list[str]:
     if not row.runs:
         return []
     run, peers = row.shown[0], [peer.shown[0] for peer in _peers(row, rows)]
-    keys = {key for peer in peers for key in differing_settings(run, peer)} - {"recipe"}
+    keys = {key for peer in peers for key in differing_settings(run, peer)} - {"recipe", "set"}
+    method_settings = (
+        f"{name}={value}"
+        for name, value in run.method_settings.items()
+        if any(peer.method_settings.get(name, value) != value for peer in peers)
+    )
     varying = (
         f"{flag_name(key)[2:]}={format_value(value)}"
         for key, value in run.settings.items()
@@ -194,7 +199,7 @@ def setting_notes(row: ReportRow, rows: list[ReportRow]) -> list[str]:
     recorded = [peer.provenance for peer in peers if peer.experiment and run.experiment]
     code = {key for peer in recorded for key in run.provenance.differences(peer)} & _CODE
     facts = (f"{key}={run.provenance.facts()[key]}" for key in sorted(code))
-    return _unique([", ".join([*varying, *facts])])
+    return _unique([", ".join([*method_settings, *varying, *facts])])
 
 
 def _score_sources(run: RunSummary, sources: list[str]) -> Iterable[tuple[str, str]]:

@@ -25,6 +25,7 @@ from hvdarts.models.preprocessing import Preprocessing
 from hvdarts.models.provenance import Provenance
 from hvdarts.nas.methods import RANDOM_METHOD, TRAINING_FREE_METHODS
 from hvdarts.nas.options import ResolvedSearch, SearchOptions
+from hvdarts.nas.results import scope_hash
 from hvdarts.runfolder.checkpoint import Experiment
 from hvdarts.runfolder.final_score import read_final_score
 from hvdarts.runfolder.progress import RunProgress
@@ -38,10 +39,16 @@ from hvdarts.tools.comparison.results import (
     run_result,
     validation_rows,
 )
+from hvdarts.utils.assignments import from_assignments
 from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.option_rules import Compare, Trait
 from hvdarts.utils.options import extract_options, options_with
 from hvdarts.utils.toml_files import load_toml
+
+
+def cell_name(cells: Cells) -> str:
+    """Return a published cell's name, or else a name that is made from the cell's hash."""
+    return find_cell_name(cells) or f"cell-{cells.short_hash()}"
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class RunSummary:
     micro_batch_sizes: list[int] = field(default_factory=list)
     # The recipe, seed and cost of the search that found this run's cell, or else {}.
     cell_origin: dict[str, Any] = field(default_factory=dict)
+    sampling_seconds: float = 0.0  # The device time of a search that trains nothing.
 
     @property
     def scores(self) -> Scores | None:
@@ -106,7 +114,7 @@ class RunSummary:
             return self.trained.network.name
         if not self.cells:
             return "none yet" if self.is_search else ""
-        return find_cell_name(self.cells) or f"cell-{self.cells.short_hash()}"
+        return cell_name(self.cells)
 
     @property
     def search(self) -> tuple[str, str | None, int] | None:
@@ -130,8 +138,30 @@ class RunSummary:
     @property
     def search_seconds(self) -> float | None:
         """The device-seconds of the search that found this run's cell, or None if not recorded."""
+        if self.kind != "training":
+            earlier = self.provenance.cell_origin.get("device_seconds", 0)  # With --init-from.
+            return earlier + self.progress.device_seconds + self.sampling_seconds
         default = 0.0 if self.cell_origin.get("recipe") == RANDOM_METHOD else None
         return self.cell_origin.get("device_seconds", default)
+
+    @property
+    def search_seed(self) -> int | None:
+        """The seed of the search that found this run's cell, or None if no search did."""
+        return self.cell_origin.get("seed") if self.kind == "training" else self.options.seed
+
+    @property
+    def scope(self) -> str | None:
+        """A hash of the search space and limits within which this run's cell was found, if any."""
+        if isinstance(self.options, ResolvedSearch):
+            return scope_hash(self.options)
+        return self.cell_origin.get("scope")
+
+    @property
+    def method_settings(self) -> dict[str, str]:
+        """The settings (--set) of the search method that found this run's cell, as text."""
+        if isinstance(self.options, ResolvedSearch):
+            return from_assignments(self.options.set)
+        return self.cell_origin.get("set", {})
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -216,13 +246,12 @@ class RunSummary:
         return departures(options, self.micro_batch_sizes, DATASET_SIZES["ImageNet"])
 
 
-def _read_search_result(folder: Path) -> tuple[Cells, tuple[str, ...]]:
-    """Return the cell in a search's genotype.json, and the search's warnings about that cell."""
+def _read_search_result(folder: Path) -> tuple[Cells, Provenance]:
+    """Return the cell in a search's genotype.json, and the search's record of that cell."""
     try:
-        cells, provenance = read_run_cell(folder)
+        return read_run_cell(folder)
     except ModelError as error:
         raise UsageError(f"{folder}: {error} Or leave the folder out.") from None
-    return cells, provenance.doubts
 
 
 def _read_without_checkpoint(folder: Path) -> RunSummary:
@@ -243,8 +272,11 @@ def _read_without_checkpoint(folder: Path) -> RunSummary:
     run = RunSummary(str(folder), options, result)
     if run.kind != "sample" or not has_cell:
         return run
-    cells, warnings = _read_search_result(folder)
-    return replace(run, result=Scores(), cells=cells, warnings=warnings)
+    cells, found = _read_search_result(folder)
+    seconds = found.cell_origin.get("device_seconds", 0.0)
+    return replace(
+        run, result=Scores(), cells=cells, warnings=found.doubts, sampling_seconds=seconds
+    )
 
 
 def read_run(text: str) -> RunSummary:
@@ -259,7 +291,7 @@ def read_run(text: str) -> RunSummary:
     derived = (progress.last_row or {}).get("cells")
     origin, warnings = experiment.provenance.cell_origin, experiment.provenance.doubts
     if derived and (folder / GENOTYPE_FILE).is_file():
-        warnings = _read_search_result(folder)[1]
+        warnings = _read_search_result(folder)[1].doubts
     return RunSummary(
         str(folder),
         experiment.options,

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from hvdarts.tools.comparison.columns import LATENCY, MISSING, ReportColumn, Statistic, all_columns
+from hvdarts.tools.comparison.columns import LATENCY, PERCENTILE, all_columns
 from hvdarts.tools.comparison.groups import ReportRow, row_label, same_name_rows
 from hvdarts.tools.comparison.notes import legend, row_warnings
 from hvdarts.tools.comparison.results import ImageSet, all_match, representatives
+from hvdarts.tools.comparison.values import MISSING, ReportColumn, Statistic
 from hvdarts.utils.errors import UsageError, printable, suggestion
 
 
@@ -43,8 +44,14 @@ class ReportTable:
     def legend(self) -> list[str]:
         """The lines below the table that explain its columns."""
         lines = [*self.remarks, *legend(self.rows, [column.accuracy for column in self.columns])]
-        lines += [column.explanation for column in self.columns if column.explanation]
+        lines += [f"{c.title}: {c.explanation}" for c in self.columns if c.explanation]
         return list(map(printable, lines))
+
+    def column_note(self, column: ReportColumn) -> str:
+        """Return the part of the legend that explains `column`, for use as its footnote."""
+        is_first = column is next(c for c in self.columns if c.accuracy == column.accuracy)
+        lines = legend(self.rows, [column.accuracy]) if is_first else []
+        return printable(" ".join([*lines, column.explanation]).strip())
 
 
 def _columns_by_name(text: str, flag: str, columns: list[ReportColumn]) -> list[ReportColumn]:
@@ -92,7 +99,7 @@ def _default_columns(
 
 def _scored_images(column: ReportColumn, row: ReportRow) -> ImageSet | None:
     """Return the images on which a row's value in `column` was measured, if it is a score."""
-    if column.accuracy in ("", "Paper") or str(column.read(row)) == MISSING:
+    if column.accuracy in ("", "Paper", "Benchmark") or str(column.read(row)) == MISSING:
         return None
     tested = column.accuracy in ("Test", "Control") and row.test_set
     return row.test_set if tested else row.validation_set
@@ -106,12 +113,14 @@ def _sorted_by(column: ReportColumn, rows: list[ReportRow]) -> list[ReportRow]:
     """
     blocks = representatives(_scored_images(column, row) for row in rows)
 
+    is_score = column.accuracy or column.name == PERCENTILE
+
     def key(row: ReportRow) -> tuple[bool, int, str | float]:
         value, images = column.read(row), _scored_images(column, row)
         if isinstance(value, str):
             return not value, 0, value.casefold()
         block = list(blocks.values()).index(blocks[images]) if images else 0
-        return value.mean is None, block, (value.mean or 0) * (-1 if column.accuracy else 1)
+        return value.mean is None, block, (value.mean or 0) * (-1 if is_score else 1)
 
     return sorted(rows, key=key)
 
@@ -141,10 +150,9 @@ def make_table(
         if [column.name for column in columns] == ["notes"]:
             raise UsageError("--columns has only the notes. Add name, to say whose they are.")
         has_notes = any(column.name == "notes" for column in columns)
-        if not has_notes and any(row_warnings(row, rows) for row in rows):
-            columns.append(
-                ReportColumn("notes", "Notes", lambda row: "; ".join(row_warnings(row, rows)))
-            )
+        warnings = {} if has_notes else {row: "; ".join(row_warnings(row, rows)) for row in rows}
+        if any(warnings.values()):
+            columns.append(ReportColumn("notes", "Notes", warnings.__getitem__))
     keys = [] if sort is None else _columns_by_name(sort, "--sort", known)
     ordered = rows
     for key in reversed(keys):  # Each sort keeps the order of the one before among equal values.

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.tools.comparison.columns import LATENCY
-from hvdarts.tools.comparison.formats import to_csv, to_latex, to_text
+from hvdarts.tools.comparison.formats import to_csv, to_text
 from hvdarts.tools.comparison.groups import ReportRow, group_seeds
+from hvdarts.tools.comparison.latex import to_latex
 from hvdarts.tools.comparison.page import to_html
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.tools.comparison.table import ReportTable, make_table

@@ -1,0 +1,1 @@
+"""Draws charts and cells with matplotlib, for papers and for the HTML report."""
