@@ -84,6 +84,12 @@ class OutputFile:
         except OSError:
             return False
 
+    def delete_if_unchanged(self) -> None:
+        """Delete the file and its digest, unless the user has changed the file."""
+        if self.is_unchanged():
+            self.path.unlink()
+            self._digest_file.unlink(missing_ok=True)
+
     def write(self, text: str) -> None:
         """Write `text` as UTF-8."""
         with self.open() as file:

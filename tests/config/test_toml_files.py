@@ -9,7 +9,7 @@ from hvdarts.config.migration import read_config
 from hvdarts.nas.options import SearchOptions
 from hvdarts.nas.spaces.catalog import space_options
 from hvdarts.tools.study.errors import StudyErrors
-from hvdarts.tools.study.rows import read_rows
+from hvdarts.tools.study.rows import read_study
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.toml_files import load_toml
 
@@ -17,7 +17,7 @@ FILE = Path("f.toml")
 READERS = {
     "config": lambda: read_config(SearchOptions, FILE),
     "space": lambda: space_options(str(FILE), 4),
-    "study": lambda: read_rows(FILE, StudyErrors(str(FILE))),
+    "study": lambda: read_study(FILE, StudyErrors(str(FILE))),
 }
 EXTREME = {
     "dotted key": ("nodes" + ".a" * 200_000 + " = 1", "nested too deeply"),

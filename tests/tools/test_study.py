@@ -27,7 +27,7 @@ from hvdarts.tools.study.jobs import StudyRun
 from hvdarts.tools.study.launching import build_command
 from hvdarts.tools.study.options import StudyOptions
 from hvdarts.tools.study.plan import make_plan
-from hvdarts.tools.study.rows import read_rows
+from hvdarts.tools.study.rows import read_study
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.options import OptionParser
 from tests.support import (
@@ -271,7 +271,7 @@ def test_any_study_file_gives_rows_or_a_usage_error(lines):
     Path("s.toml").write_text("\n".join(f"{'.'.join(keys)} = {value}" for keys, value in lines))
     try:
         errors = StudyErrors("s.toml")
-        rows = read_rows(Path("s.toml"), errors)
+        rows = read_study(Path("s.toml"), errors).rows
         errors.raise_if_any()
     except UsageError as error:
         assert str(error).startswith("s.toml")

@@ -8,8 +8,8 @@ import pytest
 from torch.distributed.run import parse_args as parse_torchrun
 
 from hvdarts.tools.study.jobs import StudyRun
+from hvdarts.tools.study.keys import COMMANDS
 from hvdarts.tools.study.launching import build_command, reserved_port
-from hvdarts.tools.study.rows import COMMANDS
 from hvdarts.utils.options import option_aliases
 from tests.support import HOROVODRUN, ROOT, TORCHRUN, running_process, status
 

@@ -212,7 +212,7 @@ def failing(monkeypatch):
         return 1
 
     monkeypatch.setattr(launching, "_run_process", fail)
-    monkeypatch.setattr(run, "write_tables", lambda *_: None)  # They take most of the time.
+    monkeypatch.setattr(run, "write_results", lambda *_: None)  # They take most of the time.
     return folders
 
 

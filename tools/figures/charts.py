@@ -147,7 +147,7 @@ def _draw(axes: "Axes", chart: Chart) -> _LegendEntries:
     return entries
 
 
-def _add_legend(figure: "Figure", entries: _LegendEntries, width: float, location: str) -> float:
+def _add_legend(figure: "Figure", entries: _LegendEntries, width: float, location: Any) -> float:
     """Add a legend that fits into `width` inches, and return its height in inches."""
     if not entries:
         return 0

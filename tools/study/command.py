@@ -14,10 +14,14 @@ Running the same command again resumes the study and skips finished runs. An exa
   epochs = 10
   [rows.PC-DARTS]
   search = { recipe = "pc-darts" }
+  sweep = { search.epochs = [6, 12] }   # One row for each value.
   [rows.Random]
   search = { recipe = "random" }
   [rows.DARTS_V2]
   train = { arch = "DARTS_V2" }
+
+With benchmark = "nb201-cifar10" at the top, cells are looked up in that table and not trained.
+With baseline = "ROW", the other rows are compared with that row.
 
 Exit code: 0 finished; 75 stopped and saved, so run it again; 2 bad input; 1 a run failed.
 """

@@ -107,6 +107,14 @@ def _describe_total(estimates: list[RoundedEstimate | None]) -> str:
     return f"{text}, not counting {unknown:,} run(s) with no estimate." if unknown else f"{text}."
 
 
+def _is_copied(plan: StudyPlan, job: StudyJob, listed: set[Path]) -> bool:
+    """Return whether another row runs the job's search. If not, add the search to `listed`."""
+    identity, source = plan.shared_searches.lock_path(job), plan.search_to_share(job)
+    is_copied = identity in listed or (source is not None and plan.is_done(job, source))
+    listed.add(identity)
+    return is_copied
+
+
 def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], workers: int) -> None:
     """Print each unfinished run's command, estimated time and disk space, and then the totals.
 
@@ -114,12 +122,16 @@ def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], wo
     process predicts each run's cost on `workers` ranks.
     """
     log, estimates = Log(has_file=False), []
+    listed_searches = set[Path]()
     estimator = _Estimator(plan, launcher, workers, log)
     for job in sorted(jobs, key=lambda job: job.number):
         remaining = plan.remaining_runs(job)
         title = f"{plan.title(job)}, {job.row.name}"
         log.info(title if remaining else f"{title}: done")
         for run in remaining:
+            if run is job.search and _is_copied(plan, job, listed_searches):
+                log.info(f"  {run} is copied from a row that has the same search.")
+                continue
             estimate = estimator.estimate(job, run)
             estimates.append(estimate)
             log.info(f"  {estimate or 'unknown'}: {shlex.join(build_command(run, launcher))}")
@@ -127,7 +139,7 @@ def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], wo
         f"Dry run; nothing was written. {len(estimates):,} run(s) are left. "
         f"{_describe_total(estimates)}"
     )
-    if any(job.search for job in jobs):
+    if any(job.search and job.trainings for job in jobs):
         log.info(
             "Trainings that have not begun were measured on a random cell, not a searched one."
         )

@@ -13,23 +13,26 @@ from hvdarts.models.genotype.run_cell import GENOTYPE_FILE
 from hvdarts.runfolder.ownership import LOCK_FILE
 from hvdarts.runfolder.status import read_status
 from hvdarts.tools.comparison.results import NoScore, recorded_failure
+from hvdarts.tools.study.keys import MAX_SEEDS
 from hvdarts.tools.study.numbering import JobKey, rows_and_seeds
-from hvdarts.tools.study.rows import MAX_SEEDS, StudyRow
+from hvdarts.tools.study.rows import StudyRow
 from hvdarts.utils.files import is_locked, reporting_write_errors, write_atomically
 from hvdarts.utils.options import flag_name
 
 FAILURE_FILE = ".failure"  # In a run folder: why the study's last launch of the run failed.
 
 
-def _as_argument(name: str, value: object) -> str:
-    """Return a setting as one command-line argument, such as `--epochs=6`.
+def _as_arguments(name: str, value: Any) -> list[str]:
+    """Return a setting as command-line arguments, such as `--epochs=6`.
 
     The `=` form keeps a value that starts with a dash from being read as another flag.
     """
     if isinstance(value, bool):
-        return flag_name(name if value else f"no_{name}")
+        return [flag_name(name if value else f"no_{name}")]
+    if name == "set":  # A method's setting may contain a comma.
+        return [f"--set={assignment}" for assignment in value]
     text = ",".join(map(str, value)) if isinstance(value, tuple) else value
-    return f"{flag_name(name)}={text}"
+    return [f"{flag_name(name)}={text}"]
 
 
 def has_begun(run_folder: Path) -> bool:
@@ -53,7 +56,8 @@ class StudyRun:
     @property
     def arguments(self) -> list[str]:
         """The command-line arguments that give the run its settings and its folder."""
-        return [_as_argument(*item) for item in (self.settings | {"save": self.folder}).items()]
+        settings = self.settings | {"save": self.folder}
+        return [argument for item in settings.items() for argument in _as_arguments(*item)]
 
     def with_settings(self, **settings: object) -> "StudyRun":
         return replace(self, settings=self.settings | settings)
@@ -86,7 +90,8 @@ class StudyRun:
 class StudyJob:
     """An independent unit of `hvdarts study`: one search, and the trainings of the cell it finds.
 
-    If the user names a fixed architecture instead of a search, there are only trainings.
+    If the user names a fixed architecture instead of a search, there are only trainings. If the
+    study looks its cells up in a benchmark, there is only the search.
     """
 
     number: int  # From 1.
@@ -114,7 +119,7 @@ def settings_for_seed(search: Overrides, seed: int) -> Overrides:
 
 
 def _make_job(number: int, row: StudyRow, seed: int, row_folder: Path) -> StudyJob:
-    search, train = None, row.settings["train"] | {"name": row.name}
+    search, train = None, row.settings.get("train", {}) | {"name": row.name}
     if "search" in row.settings:
         settings = settings_for_seed(row.settings["search"], seed) | {"name": row.name}
         search = StudyRun("search", settings, row_folder / f"search-{seed}")
@@ -126,7 +131,7 @@ def _make_job(number: int, row: StudyRow, seed: int, row_folder: Path) -> StudyJ
             train | {"seed": seed + repeat * MAX_SEEDS},
             row_folder / f"train-{seed}-{repeat}",
         )
-        for repeat in range(row.options.retrain_seeds)
+        for repeat in range(row.options.retrain_seeds if "train" in row.settings else 0)
     ]
     return StudyJob(number, row, search, trainings, row_folder / f".job-{seed}.lock")
 

@@ -10,7 +10,8 @@ from hvdarts.config.request import Overrides
 from hvdarts.models.files.migration import upgrade_study_inputs
 from hvdarts.tools.study.files import backup_path
 from hvdarts.tools.study.jobs import has_begun
-from hvdarts.tools.study.rows import COMMANDS, StudyRow
+from hvdarts.tools.study.keys import COMMANDS
+from hvdarts.tools.study.rows import StudyRow
 from hvdarts.utils.files import reporting_write_errors
 
 # The settings that repeat what older releases did by default.

@@ -17,6 +17,7 @@ JobKey = tuple[str, int]  # The folder of the job's row, and the job's seed.
 
 def rows_and_seeds(rows: list[StudyRow]) -> list[tuple[StudyRow, int]]:
     """Return each job's row and seed, with seed 0 first so that early results cover all rows."""
+    rows = [row for row in rows if row.settings]  # A cell that is only looked up needs no job.
     seeds = range(max((row.options.seeds for row in rows), default=0))
     return [(row, seed) for seed in seeds for row in rows if seed < row.options.seeds]
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvdarts.config.request import Overrides
+from hvdarts.nas.benchmark.loading import load_benchmark
+from hvdarts.nas.benchmark.table import Benchmark
 from hvdarts.tools.comparison.results import NoScore
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyJob, StudyRun, has_begun, plan_jobs
@@ -18,8 +20,11 @@ from hvdarts.tools.study.record import (
     compared_settings,
     read_record,
 )
-from hvdarts.tools.study.rows import StudyRow, read_rows
+from hvdarts.tools.study.rows import StudyFile, StudyRow, read_study
 from hvdarts.tools.study.scores import ScoreChecker
+from hvdarts.tools.study.shared_searches import SharedSearches
+from hvdarts.utils.assignments import from_assignments
+from hvdarts.utils.errors import suggestion
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,9 @@ class StudyPlan:
     rows: dict[str, CheckedRow]  # By name, in the file's order.
     records: dict[str, RowRecord]  # By the row's name: what its settings.json must say.
     numbered: list[JobKey]  # In the order of their numbers, with jobs that the file no longer has.
+    shared_searches: SharedSearches
+    benchmark: Benchmark | None = None  # If there is one, cells are looked up and not trained.
+    baseline: str | None = None  # The name of the row that the others are compared with.
     scores: ScoreChecker = field(default_factory=ScoreChecker)
 
     def title(self, job: StudyJob) -> str:
@@ -61,9 +69,11 @@ class StudyPlan:
         """
         if not self.has_all_epochs(job, run):
             return False
+        if not self.is_tested(job, run):
+            return True
         training = self.rows[job.row.name].training
         assert training
-        return not self.is_tested(job, run) or self.scores.has_current_score(run.folder, training)
+        return self.scores.has_current_score(run.folder, training)
 
     def why_not_done(self, job: StudyJob, run: StudyRun) -> NoScore | None:
         """Return how `run` has failed or is unfinished, as its folder records, or None if done.
@@ -99,10 +109,17 @@ class StudyPlan:
         trainings = [run for run in job.trainings if not self.is_done(job, run)]
         if job.search is None or self.is_done(job, job.search):
             return trainings
+        if not job.trainings:
+            return [job.search]
         epochs = self.checked_run(job, job.trainings[0]).epochs
         if all(run.status().get("epoch", 0) >= epochs for run in trainings):
             return [run.with_stored_cell() for run in trainings]
         return [job.search, *trainings]
+
+    def search_to_share(self, job: StudyJob) -> StudyRun | None:
+        """Return another row's run of the job's search, a finished one if possible, or None."""
+        begun = self.shared_searches.begun_elsewhere(job)
+        return next((run for run in begun if self.is_done(job, run)), begun[0] if begun else None)
 
 
 def _rows_with_old_defaults(rows: list[StudyRow], folder: Path) -> set[str]:
@@ -124,11 +141,11 @@ def _check_row(
     old_record, unrecorded = None, dict[str, Overrides]()
     if is_old:
         old_record = read_record(row_folder) if begun_commands(row_folder) else None
-        with preflight.errors.collecting(f"rows.{row.name}"):
+        with preflight.errors.collecting(row.location):
             unrecorded = settings_of_begun_runs(row, row_folder)
             row = with_old_defaults(row, unrecorded)
     checked = preflight.check_row(row, fetches_weights, old_record)
-    if checked.runs.keys() != row.settings.keys():
+    if not checked.runs or checked.runs.keys() != row.settings.keys():
         return checked, None
     record = RowRecord(
         {name: compared_settings(name, values) for name, values in checked.row.settings.items()},
@@ -140,6 +157,18 @@ def _check_row(
     return checked, record
 
 
+def _refuse_unused_settings(study: StudyFile, rows: list[StudyRow], errors: StudyErrors) -> None:
+    """Record an error for each name in the shared `set` that no row's method has."""
+    assignments = (text for row in rows for text in row.settings.get("search", {}).get("set", ()))
+    known = from_assignments(assignments)
+    for name in study.shared_method_settings:
+        if name not in known:
+            errors.add(
+                f"set.{name} is a setting of no row's method. Their settings are: "
+                f"{', '.join(known) or 'none'}.{suggestion(name, known)}"
+            )
+
+
 def make_plan(file: Path, folder: Path, ranks: int | None, options: StudyOptions) -> StudyPlan:
     """Read and check a study's TOML file, and return the searches and trainings to run.
 
@@ -147,9 +176,15 @@ def make_plan(file: Path, folder: Path, ranks: int | None, options: StudyOptions
     each run, or None if a launcher such as horovodrun decides that.
     """
     errors = StudyErrors(str(file))
-    rows = read_rows(file, errors)
+    study = read_study(file, errors)
+    rows, benchmark = study.rows, None
+    if study.options.benchmark is not None:
+        with errors.collecting():
+            benchmark = load_benchmark(study.options.benchmark)
+        if benchmark is None:  # No row can be checked without it.
+            errors.raise_if_any()
     numbered, old_rows = number_jobs(rows, folder), _rows_with_old_defaults(rows, folder)
-    preflight = Preflight(folder, ranks, options.dry_run is not None, errors)
+    preflight = Preflight(folder, ranks, options.dry_run is not None, errors, benchmark)
     # Only a training that this command starts from the beginning needs pretrained weights.
     starting = {
         job.row.name
@@ -163,8 +198,12 @@ def make_plan(file: Path, folder: Path, ranks: int | None, options: StudyOptions
         checked_rows[row.name] = checked
         if record:
             records[row.name] = record
-            with errors.collecting(f"rows.{row.name}"):
+            with errors.collecting(row.location):
                 check_record(folder / row.folder, record, checked.idle_settings, options.overwrite)
+    rows = [checked.row for checked in checked_rows.values()]
+    _refuse_unused_settings(study, rows, errors)
     errors.raise_if_any()
-    jobs = plan_jobs([checked.row for checked in checked_rows.values()], folder, numbered)
-    return StudyPlan(folder, jobs, checked_rows, records, numbered)
+    jobs, shared = plan_jobs(rows, folder, numbered), SharedSearches(folder, rows, records)
+    return StudyPlan(
+        folder, jobs, checked_rows, records, numbered, shared, benchmark, study.options.baseline
+    )

@@ -16,10 +16,15 @@ from hvdarts.loaders.files.source import Dataset
 from hvdarts.loaders.sets.data_provenance import record_dataset
 from hvdarts.loaders.sets.datasets import TaskSplitter
 from hvdarts.models.exporting import require_onnx
+from hvdarts.models.genotype.arch import resolve_arch
+from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.provenance import Provenance, UsedImages
 from hvdarts.models.width import limits_of
+from hvdarts.nas.benchmark.table import Benchmark
 from hvdarts.nas.final_network import SIZE_OPTIONS, build_budget, recipe_for_small_images
+from hvdarts.nas.method import Method
 from hvdarts.nas.method_loading import find_method_class
+from hvdarts.nas.method_settings import complete_settings, declared_settings
 from hvdarts.nas.methods import RANDOM_METHOD, TRAINING_FREE_METHODS
 from hvdarts.nas.options import ResolvedSearch, SearchOptions, options_ignored_by
 from hvdarts.nas.random_search import RandomSearch
@@ -32,12 +37,14 @@ from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyRun, settings_for_seed
+from hvdarts.tools.study.keys import COMMANDS, option_of
 from hvdarts.tools.study.record import RowRecord
-from hvdarts.tools.study.rows import COMMANDS, StudyRow
+from hvdarts.tools.study.rows import StudyRow
 from hvdarts.training.data import require_valid_global_batch
 from hvdarts.training.start.baseline_options import names_baseline
 from hvdarts.training.start.resolve_run import resolve_run
 from hvdarts.training.start.task_setup import TaskSetup
+from hvdarts.utils.assignments import from_assignments, to_assignments
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Trait
 from hvdarts.utils.options import OptionParser, options_with
@@ -68,6 +75,7 @@ class CheckedRow:
     training: Experiment | None  # A new training of the row, unless its settings are invalid.
     # The training options that do nothing to the row's network.
     idle_settings: frozenset[str] = frozenset()
+    given_cell: Cells | None = None  # The cell of a row that is only looked up.
 
 
 class _OfflineSetup(TaskSetup):
@@ -92,6 +100,9 @@ class Preflight:
     ranks: int | None  # None if a launcher decides; each run then checks the number itself.
     is_dry_run: bool
     errors: StudyErrors
+    benchmark: Benchmark | None = None
+    # By their settings' text, since the rows of a sweep often have the same search.
+    _checked_searches: dict[str, CheckedRun] = field(default_factory=dict)
 
     def _parse_settings(self, command: str, settings: Overrides) -> RunRequest:
         """Turn `settings` into flags, and return them as parsed by search.py or train.py.
@@ -103,7 +114,8 @@ class Preflight:
         arguments = [*run.arguments, "--dry-run"] if self.is_dry_run else run.arguments
         flags = OptionParser(options_type, command, None).parse_options(arguments)
         data = flags.get("data") or flags.get("train_dir") or os.environ.get("HVDARTS_DATA")
-        if not (data or flags.get("recipe") == "demo"):
+        needs_no_data = self.benchmark and flags.get("recipe") == RANDOM_METHOD
+        if not (data or needs_no_data or flags.get("recipe") == "demo"):
             raise UsageError('There is no data. Set data = "FOLDER" at the top of the file.')
         return read_request(flags, options_type)
 
@@ -127,6 +139,12 @@ class Preflight:
         smallest = resolve(with_data_defaults(request, traits, fewest_ranks), fewest_ranks, traits)
         require_valid_global_batch(smallest.global_batch_size, len(dataset.train), fewest_ranks)
         return experiment
+
+    def _check_search(self, settings: Overrides) -> CheckedRun:
+        key = repr(settings)
+        if key not in self._checked_searches:
+            self._checked_searches[key] = self._set_up_search(settings)
+        return self._checked_searches[key]
 
     def _set_up_search(self, settings: Overrides) -> CheckedRun:
         """Check a search's `settings` by setting the search up with seed 0, without running it.
@@ -169,6 +187,7 @@ class Preflight:
                 "put {seed} into init_from, as in runs/base/DARTS/search-{seed}."
             )
         stated = cast(SearchOptions, self._parse_settings("search", settings).merged)
+        method = Method
         if stated.method in TRAINING_FREE_METHODS:
             unused = options_ignored_by(
                 False, () if stated.method == RANDOM_METHOD else ("samples",)
@@ -180,11 +199,35 @@ class Preflight:
         applicable = {
             k: v
             for k, v in settings.items()
-            if k not in unused or k in row.local_settings["search"]
+            if k != "set" and (k not in unused or k in row.local_settings["search"])
         }
+        assignments = _method_settings(row, method, stated.method_file or stated.method)
+        if assignments:
+            applicable["set"] = assignments
         return applicable, cast(
             ResolvedSearch, resolve(self._parse_settings("search", applicable), 1)
         )
+
+    def _check_looked_up_row(self, row: StudyRow, benchmark: Benchmark) -> CheckedRow:
+        """Check a row of a study that looks its cells up in `benchmark`, and trains nothing."""
+        if row.looked_up_arch is not None:
+            cells = None
+            with self.errors.collecting(row.location):
+                cells = resolve_arch(row.looked_up_arch).cells if row.looked_up_arch else None
+                if cells is None:
+                    raise UsageError("it has no cell to look up. Give a cell as arch, or a search.")
+                benchmark.require_cells([("the row", cells)])
+            return CheckedRow(row, {}, PLACEHOLDER_CELL, None, given_cell=cells)
+        with self.errors.collecting(f"{row.location}.search"):
+            settings, search = self._search_settings(row)
+            benchmark.require_space(search.first_space)
+            if search.has_budget:
+                settings = _with_final_sizes(settings, benchmark.final_network, "benchmark trained")
+            runs = {"search": self._check_search(settings)}
+            return CheckedRow(
+                replace(row, settings={"search": settings}), runs, PLACEHOLDER_CELL, None
+            )
+        return CheckedRow(row, {}, PLACEHOLDER_CELL, None)
 
     def check_row(
         self, row: StudyRow, fetches_weights: bool, old_record: RowRecord | None
@@ -195,16 +238,18 @@ class Preflight:
         to `self.errors` instead of being raised. Pretrained weights are downloaded only with
         `fetches_weights`. `old_record` is given for a begun row of an older release's study.
         """
+        if self.benchmark:
+            return self._check_looked_up_row(row, self.benchmark)
         settings, runs, placeholder = dict(row.settings), dict[str, CheckedRun](), PLACEHOLDER_CELL
         setup, idle = TaskSetup() if fetches_weights else _OfflineSetup(), frozenset[str]()
         search = training = None
         if "search" in settings:
-            with self.errors.collecting(f"rows.{row.name}.search"):
+            with self.errors.collecting(f"{row.location}.search"):
                 settings["search"], search = self._search_settings(row)
                 space = search.first_space
                 scores = random_scores(space, 0)
                 placeholder = cells_from_mask(space, darts_rule(space, scores), scores).text()
-        with self.errors.collecting(f"rows.{row.name}.train"):
+        with self.errors.collecting(f"{row.location}.train"):
             cell = {"arch": placeholder} if "search" in settings else {}
             if not cell:
                 idle = _idle_settings(row, old_record)
@@ -225,10 +270,10 @@ class Preflight:
             runs["train"] = CheckedRun(training.options.epochs, training.provenance, inputs)
         if search is None:
             return CheckedRow(replace(row, settings=settings), runs, placeholder, training, idle)
-        with self.errors.collecting(f"rows.{row.name}.search"):
+        with self.errors.collecting(f"{row.location}.search"):
             if training and search.has_budget:
                 settings["search"] = _with_final_network(settings["search"], training, old_record)
-            runs["search"] = self._set_up_search(settings["search"])
+            runs["search"] = self._check_search(settings["search"])
             if "train" in runs:  # Refuses a training that would validate on what the search reads.
                 seen = runs["search"].provenance.used_images | setup.seen_images(request)
                 facts = record_dataset(Provenance(), self._open_data(request, seen)).facts()
@@ -236,6 +281,24 @@ class Preflight:
                     runs["train"], inputs_after_search=_only(facts, *_DATA_INPUTS)
                 )
         return CheckedRow(replace(row, settings=settings), runs, placeholder, training)
+
+
+def _method_settings(row: StudyRow, method: type[Method], name: str) -> tuple[str, ...]:
+    """Return the value of each setting of a row's method, which is called `name`.
+
+    A setting at the top of the file applies only to the methods that have it.
+    """
+    declared = declared_settings(method)
+    local = from_assignments(row.local_settings["search"].get("set", ()))
+    for key in row.point.values if row.point else ():
+        if key in declared and any(option_of(command, key) for command in COMMANDS):
+            raise UsageError(
+                f"the swept key {key} is both a flag and a setting of {name}. Write set.{key} for "
+                f"the setting, or put search. or train. before it for the flag."
+            )
+    given = from_assignments(row.settings["search"].get("set", ()))
+    applicable = {key: text for key, text in given.items() if key in declared or key in local}
+    return complete_settings(method, to_assignments(applicable), name)
 
 
 def _idle_settings(row: StudyRow, old_record: RowRecord | None) -> frozenset[str]:
@@ -274,6 +337,14 @@ def _advised_recipe(request: RunRequest, training: Experiment) -> str | None:
     return recipe_for_small_images(spec.cells.skeleton)
 
 
+def _with_final_sizes(settings: Overrides, sizes: Overrides, owner: str) -> Overrides:
+    """Return a search's `settings` plus `sizes`, those of the network that its budget is for."""
+    conflicts = [name for name, size in sizes.items() if settings.get(name, size) != size]
+    if conflicts:
+        raise UsageError(f"{conflicts[0]} differs from the network that the {owner}. Leave it out.")
+    return settings | sizes
+
+
 def _with_final_network(
     settings: Overrides, training: Experiment, old_record: RowRecord | None
 ) -> Overrides:
@@ -286,15 +357,11 @@ def _with_final_network(
     # A search that an older release began goes on counting its own classes.
     if not old_record or "final_classes" in old_record.settings.get("search", ()):
         sizes["final_classes"] = training.network.classes
-    conflicts = [name for name, size in sizes.items() if settings.get(name, size) != size]
-    if conflicts:
-        raise UsageError(
-            f"{conflicts[0]} differs from the network that the row trains. Leave it out."
-        )
+    settings = _with_final_sizes(settings, sizes, "row trains")
     training_limits = limits_of(training.options)
     if training_limits:
         raise UsageError(
             f"{' and '.join(training_limits)} in the row's training would resize the network that "
             "the search's budget is for. Leave it out."
         )
-    return settings | sizes
+    return settings

@@ -9,8 +9,8 @@ from typing import Any
 
 from hvdarts.tools.study.files import study_file, update_study_file
 from hvdarts.tools.study.jobs import has_begun
+from hvdarts.tools.study.keys import COMMANDS
 from hvdarts.tools.study.migration import upgrade_record
-from hvdarts.tools.study.rows import COMMANDS
 from hvdarts.utils.errors import UsageError, join_first
 from hvdarts.utils.files import is_locked
 from hvdarts.utils.option_rules import UNCHANGEABLE, Compare
@@ -28,6 +28,8 @@ class RowRecord:
     old_defaults: bool  # Whether the study was begun by an older release, whose defaults it keeps.
 
     def without_settings(self, command: str, names: Container[str]) -> "RowRecord":
+        if command not in self.settings:
+            return self
         kept = {name: value for name, value in self.settings[command].items() if name not in names}
         return replace(self, settings=self.settings | {command: kept})
 
@@ -49,8 +51,8 @@ def read_record(row_folder: Path) -> RowRecord | None:
     """Return the content of a row's settings.json, or None if the file is not a study's record."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         stored = upgrade_record(json.loads((row_folder / RECORD_FILE).read_bytes()))
-        commands = ["search", "train"] if "search" in stored else ["train"]
-        if stored["version"] == RECORD_VERSION:
+        commands = [name for name in COMMANDS if name in stored]
+        if stored["version"] == RECORD_VERSION and commands:
             return RowRecord(
                 {name: compared_settings(name, stored[name]["settings"]) for name in commands},
                 {name: dict(stored[name]["inputs"]) for name in commands},
@@ -116,6 +118,10 @@ def check_record(
         study_file(row_folder / RECORD_FILE, overwrite).check()
         return current
     stored = stored.without_settings("train", idle_settings)
+    if "train" in stored.settings and "train" not in current.settings:
+        # The cells are looked up for now. Trainings may go on once the benchmark is removed.
+        settings = current.settings | {"train": stored.settings["train"]}
+        current = replace(current, settings=settings, inputs=current.inputs | {"train": {}})
     changes = [text for command in begun for text in _changes(command, stored, current)]
     if changes:
         only_training = "search" in current.settings and not _changes("search", stored, current)

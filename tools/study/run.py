@@ -22,7 +22,7 @@ from hvdarts.tools.study.options import StudyOptions
 from hvdarts.tools.study.plan import StudyPlan, make_plan
 from hvdarts.tools.study.record import read_record
 from hvdarts.tools.study.runner import JobRunner, StudyStopped, study_lock
-from hvdarts.tools.study.tables import RESULT_FILES, require_outputs, write_tables
+from hvdarts.tools.study.tables import RESULT_FILES, require_outputs, write_results
 from hvdarts.utils.errors import UsageError
 
 
@@ -76,7 +76,7 @@ def run_study(file: Path, options: StudyOptions) -> int | None:
     ranks = options.dry_run or (None if launcher else 1)
     plan = make_plan(file, folder, ranks, options)
     jobs = _select_jobs(plan, options.job)
-    if not jobs:
+    if options.job and not jobs:
         Log(has_file=False).info(f"Job {options.job} is no longer in {file}, so nothing is run.")
         return None
     _check_files(plan, options.overwrite)
@@ -88,7 +88,9 @@ def run_study(file: Path, options: StudyOptions) -> int | None:
     log, remaining = Log(), sum(bool(plan.remaining_runs(job)) for job in plan.jobs)
     _open_folder(plan, options.overwrite, log)
     log.info(f"Jobs left in {file}: {remaining} of {len(plan.jobs)}. Folder: {folder}")
-    if not all(plan.is_tested(job, job.trainings[0]) for job in plan.jobs):
+    if plan.benchmark:
+        log.info(f"Cells are looked up in {plan.benchmark.name}, so none is trained.")
+    elif not all(plan.is_tested(job, job.trainings[0]) for job in plan.jobs):
         log.info("With no test split, the table has validation scores. val_from_train makes one.")
     with StopRequests(None, find_deadline(None, time.monotonic())) as stop:
         worker = JobRunner(plan, launcher, stop, log, options.overwrite)
@@ -98,9 +100,9 @@ def run_study(file: Path, options: StudyOptions) -> int | None:
             log.info(f"Stopped by {reason}, and saved. The same command resumes.")
             return STOPPED
         with study_lock(plan):
-            table = write_tables(plan, options.overwrite)
-            if table:
-                log.info(f"\n{table}\nWrote {', '.join(RESULT_FILES)} in {folder}.")
+            summary = write_results(plan, options.overwrite)
+            if summary:
+                log.info(f"\n{summary}")
     if worker.failures:
         heading = f"{len(worker.failures)} run(s) failed; the same command tries them again."
         raise UsageError("\n  ".join([heading, *worker.failures]))

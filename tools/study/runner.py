@@ -6,7 +6,7 @@ Several processes can work on the same study. File locks keep them from starting
 import fcntl
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,7 @@ from hvdarts.tools.study.launching import (
 )
 from hvdarts.tools.study.plan import StudyPlan
 from hvdarts.tools.study.record import RowRecord, check_record, write_record
+from hvdarts.tools.study.shared_searches import copy_search
 from hvdarts.utils.durations import format_duration
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.files import is_locked, reporting_write_errors, try_lock
@@ -114,8 +115,55 @@ class JobRunner:
                 return self.log.info(f"{title} is skipped: another process is running it.")
             for run in self.plan.remaining_runs(job):
                 inputs = self._expected_inputs(job, run, record)
-                if not self._launch(job, run, inputs, f"{title}, {run}") and run is job.search:
+                if run is not job.search:
+                    self._launch(job, run, inputs, f"{title}, {run}")
+                elif not self._run_search(job, run, inputs):
                     break
+
+    def _run_search(self, job: StudyJob, search: StudyRun, inputs: dict[str, str]) -> bool:
+        """Run the job's search, or copy it from a row that has the same. Return whether it is done.
+
+        If that row has only begun the search, it is finished there first.
+        """
+        title = self.plan.title(job)
+        with self._search_lock(job, f"{title}, {search}"):
+            if self.plan.is_done(job, search):  # Another row's job has finished it meanwhile.
+                return True
+            search.forget_failure()
+            source = self.plan.search_to_share(job)
+            if source is None:
+                return self._launch(job, search, inputs, f"{title}, {search}")
+            self._wait_for(source, f"{title}, {source}")
+            is_done = self.plan.is_done(job, source)
+            if is_done or self._launch(job, source, inputs, f"{title}, {source}"):
+                copy_search(source.folder, search.folder)
+                self.log.info(f"{title}, {search}: copied from {source}, which is the same search.")
+                return True
+            failure = source.failure()
+            if failure:
+                search.record_failure(failure.reason)
+            return False
+
+    @contextmanager
+    def _search_lock(self, job: StudyJob, title: str) -> Iterator[None]:
+        """Wait until no other process runs the same search as `job`, and keep others from it."""
+        path = self.plan.shared_searches.lock_path(job)
+        with reporting_write_errors(path):
+            path.parent.mkdir(exist_ok=True)
+            lock = path.open("ab")
+        with lock:
+            message = f"{title}: waiting for another job, which is running the same search."
+            self._wait_while(lambda: try_lock(lock) is False, message)
+            yield
+
+    def _wait_while(self, is_busy: Callable[[], bool], message: str) -> None:
+        """Wait until `is_busy` returns False. Raise StudyStopped if the study is asked to stop."""
+        while not self.stop.reason() and is_busy():
+            self.log.warn_once(message)
+            time.sleep(POLL_SECONDS)
+        reason = self.stop.reason()
+        if reason:
+            raise StudyStopped(reason)
 
     def _claim(self, job: StudyJob, locks: ExitStack) -> RowRecord | None:
         """Save the settings of the job's row and lock the job, until `locks` is closed.
@@ -151,12 +199,8 @@ class JobRunner:
         """
         # The run of a study that was just killed may still be saving its checkpoint.
         lock = run.folder / LOCK_FILE
-        while not self.stop.reason() and lock.exists() and is_locked(lock):
-            self.log.warn_once(f"{title} is in use: waiting for that process to end.")
-            time.sleep(POLL_SECONDS)
-        reason = self.stop.reason()
-        if reason:
-            raise StudyStopped(reason)
+        message = f"{title} is in use: waiting for that process to end."
+        self._wait_while(lambda: lock.exists() and is_locked(lock), message)
 
     def _launch(self, job: StudyJob, run: StudyRun, inputs: dict[str, str], title: str) -> bool:
         """Start or resume `run` as a subprocess, wait for it, and return whether it completed.
