@@ -51,6 +51,11 @@ class Benchmark:
         """The mean accuracy of all cells, which is what a uniformly random cell scores."""
         return statistics.fmean(self._sorted)
 
+    @property
+    def extremes(self) -> tuple[float, float]:
+        """The lowest and the highest accuracy."""
+        return self._sorted[0], self._sorted[-1]
+
     def percentile(self, accuracy: float) -> float:
         """Return the percentage of the table's cells that score no more than `accuracy`."""
         return 100 * bisect_right(self._sorted, accuracy) / len(self._sorted)

@@ -290,13 +290,18 @@ def _difference_column(rows: list[ReportRow], benchmark: Benchmark | None) -> Re
         )
 
     baseline = find_baseline(rows)
-    control = "the mean of all cells" if benchmark else "that of the random cells"
-    control = f"that of {row_label(baseline, rows)}" if baseline else control
-    explanation = f"the benchmark's top-1 minus {control}, with a 95% t-interval over the searches."
+    control = row_label(baseline, rows) if baseline else "the random cells"
     if not benchmark:
         explanation = (
-            f"top-1 minus {control}, on the test images if there are any, with Welch's 95% "
-            "interval over the searches, or over the runs of a given network."
+            f"top-1 minus that of {control}, on the test images if there are any, with Welch's "
+            "95% interval over the searches, or over the runs of a given network."
+        )
+    elif baseline:
+        explanation = f"top-1 minus that of {control}, with a 95% t-interval over the searches."
+    else:
+        explanation = (
+            "top-1 minus the mean of all cells. The 95% interval follows from how much the mean "
+            "of as many random cells varies."
         )
     name = "baseline" if baseline else "random"
     return ReportColumn(

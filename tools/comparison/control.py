@@ -7,11 +7,17 @@ from typing import cast
 
 from hvdarts.config.request import RunRequest
 from hvdarts.config.resolve import resolve
+from hvdarts.nas.benchmark.table import Benchmark
 from hvdarts.nas.methods import RANDOM_METHOD
 from hvdarts.nas.options import ResolvedSearch, SearchOptions
 from hvdarts.nas.results import scope_hash
 from hvdarts.tools.comparison.groups import ReportRow, by_search, differing_settings, row_label
-from hvdarts.tools.comparison.intervals import Interval, difference_interval, mean_interval
+from hvdarts.tools.comparison.intervals import (
+    Interval,
+    difference_interval,
+    mean_interval,
+    random_mean_range,
+)
 from hvdarts.tools.comparison.results import Scores, all_match
 
 
@@ -101,7 +107,7 @@ def _difference(
     if len(samples) == 2:
         interval = difference_interval(*samples)
     elif samples:
-        # Only one side varies, and the interval of its mean is symmetric.
+        # Only one side varies. Its interval is symmetric, so it is moved to the difference.
         centre = statistics.fmean(samples[0])
         interval = mean_interval([score - centre + first - second for score in samples[0]])
     too_few = any(len(sample) < 2 for sample in samples)
@@ -154,6 +160,33 @@ def _whole_nb201_scope() -> str:
     return scope_hash(cast(ResolvedSearch, resolve(request, 1)))
 
 
+@cache
+def _range_by_chance(benchmark: Benchmark, count: int) -> Interval:
+    return random_mean_range(list(benchmark.accuracies.values()), count)
+
+
+def _difference_from_all_cells(row: ReportRow, benchmark: Benchmark) -> ControlDifference:
+    """Return the mean accuracy of a row's cells minus that of all the benchmark's cells.
+
+    The interval excludes 0 only if as many random cells rarely score so high or so low. A
+    t-interval would not do: NAS-Bench-201's accuracies are so skewed that it calls three random
+    cells better than their mean one time in four.
+    """
+    mean, count = statistics.fmean(row.benchmark_scores), len(row.benchmark_scores)
+    if not row.is_searched:
+        return ControlDifference(mean - benchmark.mean, is_exact=True)
+    low, high = _range_by_chance(benchmark, count)
+    worst, best = (accuracy - benchmark.mean for accuracy in benchmark.extremes)
+    interval = max(mean - high, worst), min(mean - low, best)
+    scopes = {run.scope for run in row.shown} - {None, _whole_nb201_scope()}
+    caveats = {
+        f"{count} seed(s) cannot tell it from random cells": low - 0.005 <= mean <= high + 0.005,
+        "its search could find only some of the table's cells": benchmark.operations and scopes,
+    }
+    applying = tuple(text for text in caveats if caveats[text])
+    return ControlDifference(mean - benchmark.mean, interval, applying)
+
+
 def _looked_up(row: ReportRow) -> list[float] | float:
     """Return the benchmark's accuracies for a row's searches, or the exact one of a given cell."""
     return row.benchmark_scores if row.is_searched else row.benchmark_scores[0]
@@ -173,10 +206,7 @@ def difference_from_control(row: ReportRow, rows: list[ReportRow]) -> ControlDif
     if row is baseline or not _has_score(row):
         return ControlDifference()
     if row.benchmark and not baseline:
-        scopes = {run.scope for run in row.shown} - {None, _whole_nb201_scope()}
-        is_limited = bool(row.benchmark.operations and scopes)
-        caveats = {"its search could find only some of the cells that form the mean": is_limited}
-        return _difference((_looked_up(row), row.benchmark.mean), "a random cell", caveats)
+        return _difference_from_all_cells(row, row.benchmark)
     control = baseline or _find_control(row, rows)
     if not control:
         return ControlDifference()

@@ -5,7 +5,10 @@ import statistics
 import warnings
 from collections.abc import Sequence
 
+import numpy as np
+
 CONFIDENCE = 0.95
+_RESOLUTION = 0.01
 Interval = tuple[float, float]
 
 
@@ -26,6 +29,23 @@ def mean_interval(scores: Sequence[float]) -> Interval | None:
     with warnings.catch_warnings(action="ignore"):  # scipy warns if they differ very little.
         interval = stats.ttest_1samp(scores, 0).confidence_interval(CONFIDENCE)
     return float(interval.low), float(interval.high)
+
+
+def random_mean_range(population: Sequence[float], count: int) -> Interval:
+    """Return the central 95% range of the mean of `count` scores drawn from `population`.
+
+    The scores are drawn with replacement. The result is exact for scores rounded to 0.01.
+    """
+    from scipy import fft
+
+    steps = np.rint(np.asarray(population) / _RESOLUTION).astype(int)
+    shares = np.bincount(steps) / len(steps)
+    # The distribution of a sum is the convolution of its terms' distributions.
+    size = fft.next_fast_len(count * len(shares), real=True)
+    cumulative = fft.irfft(fft.rfft(shares, size) ** count, size).cumsum()
+    tail = (1 - CONFIDENCE) / 2
+    low, high = (int(np.argmax(cumulative >= level - 1e-9)) for level in (tail, 1 - tail))
+    return low * _RESOLUTION / count, high * _RESOLUTION / count
 
 
 def difference_interval(scores: Sequence[float], baseline: Sequence[float]) -> Interval | None:

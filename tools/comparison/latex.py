@@ -24,6 +24,10 @@ def _letters(index: int) -> str:
     return (_letters(rounds - 1) if rounds else "") + string.ascii_lowercase[letter]
 
 
+def _as_sentence(note: str) -> str:
+    return f"{note[0].upper()}{note[1:].removesuffix('.')}."
+
+
 @dataclass
 class _Footnotes:
     """Gives each distinct note a superscript letter."""
@@ -36,9 +40,7 @@ class _Footnotes:
         return self.marks.setdefault(note, rf"\textsuperscript{{{_letters(len(self.marks))}}}")
 
     def lines(self) -> list[str]:
-        return [
-            f"{mark}\\,{escape_latex(note.removesuffix('.'))}." for note, mark in self.marks.items()
-        ]
+        return [f"{mark}\\,{escape_latex(_as_sentence(note))}" for note, mark in self.marks.items()]
 
 
 def _cell(value: str | Statistic) -> str:

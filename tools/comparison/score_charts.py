@@ -122,7 +122,7 @@ def _best_cells_by_size(benchmark: Benchmark) -> Series | None:
     for cells, accuracy in benchmark.accuracies.items():
         by_size.setdefault(benchmark.count_parameters(cells) / 1e6, []).append(accuracy)
     points = [Point(x, max(ys), (statistics.median(ys), max(ys))) for x, ys in by_size.items()]
-    return Series("All cells: median to best", 0, points)
+    return Series("Median to best cell", 0, points)
 
 
 def _size_charts(group: _Comparable) -> Iterator[NamedChart]:

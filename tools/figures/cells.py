@@ -19,7 +19,7 @@ INPUT_NAMES = ("c[k-2]", "c[k-1]")
 CELL_TITLES = {"normal": "normal cell", "reduce": "reduction cell"}
 # In points: the font's size and a letter's mean width; a row's height; the widths of a node's box
 # and an input's; the gap between vertical lines; the margin.
-FONT, LETTER, ROW, NODE, INPUT, LANE, MARGIN = 8, 3.8, 15, 11, 25, 3.5, 2
+FONT, LETTER, ROW, NODE, INPUT, LANE, MARGIN = 8, 3.95, 15, 11, 25, 3.5, 2
 _MIN_SCALE = 0.65  # A deeper cell gets wider than a column, rather than illegible.
 _SCREEN_SCALE = 1.35
 
@@ -124,6 +124,10 @@ def draw_cells(name: str, cells: Cells, figure: "Figure", scale: float | None = 
     ]
     axes.add_collection(lines, autolim=False)
     axes.add_collection(PatchCollection(boxes, match_original=True, zorder=2), autolim=False)
+    # Dots tell a branch from a crossing, also in grey.
+    branches = [line for line in layout.lines if not line.is_dashed]
+    dots = zip(*(line.points[2] for line in branches), strict=True)
+    axes.scatter(*dots, s=5 * factor**2, c=[line.colour for line in branches], linewidths=0)
     write = partial(axes.text, fontsize=FONT * factor, va="center_baseline")
     for box in layout.boxes:
         write(box.left + box.width / 2, box.middle, printable(box.label), ha="center")
