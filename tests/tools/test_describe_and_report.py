@@ -1,6 +1,7 @@
 """Tests of `hvdarts describe`, and of the basic output of `hvdarts report`."""
 
 import csv
+import re
 import statistics
 from pathlib import Path
 from xml.etree import ElementTree
@@ -61,7 +62,7 @@ def test_report_groups_seeds_notes_differences_and_escapes_names(photos, capsys,
     assert (
         "<script" not in page
         and "src=" not in page
-        and page.count("<polyline") == 12
+        and len(re.findall("<path [^>]*clip-path[^>]*stroke-width: 1.1", page)) == 12  # 3 runs.
         and "normal cell" in page
     )
     assert page.count('class="notes"') == 2 and "weight-decay=0.01" in page

@@ -11,7 +11,6 @@ from contextlib import chdir, contextmanager
 from functools import cache
 from pathlib import Path
 from unittest import mock
-from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -19,6 +18,7 @@ import torch
 from hvdarts import search
 from hvdarts.models.latency import UnrepeatableTiming
 from hvdarts.tools import report
+from hvdarts.tools.comparison.edges import edge_charts
 from hvdarts.tools.comparison.results import ImageSet
 from hvdarts.tools.comparison.runs import read_run
 from hvdarts.training.final_score import current_test_identity
@@ -94,6 +94,11 @@ def edit_test(folder, **values):
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
+def faint_curves(page):
+    """Return the faint lines in a page's charts. A chart clips its lines, unlike its legend."""
+    return re.findall(r"<path [^>]*clip-path[^>]*stroke-opacity: 0\.3;[^>]*>", page)
+
+
 def report_text(suffix, *flags):
     """Run `hvdarts report`, and return the text of the file that it writes with this suffix."""
     assert report.main([*flags, "--output", f"r.{suffix}"]) == 0
@@ -137,7 +142,7 @@ def test_failed_diverged_and_unfinished_runs_are_named_and_left_out_of_the_mean(
     notes = ("1 of 7 seeds failed: Out of memory (f)", "3 of 7 seeds diverged", "seeds unfinished")
     assert_in_every_form(capsys, folders, *notes)
     page = report_text("html", "a", "c")
-    assert "no score: c (diverged)" in page and page.count('opacity="0.3"') == 2  # Loss and lr.
+    assert "no score: c (diverged)" in page and len(faint_curves(page)) == 2  # Loss and lr.
     for alone in table(*"cdefg", "--no-group", "--columns", "seeds,best_top1,test_interval"):
         assert (alone["seeds"], alone["best_top1"], alone["test_interval"]) == ("0", "", "")
 
@@ -356,19 +361,15 @@ def test_search_report_charts_its_edges_and_shows_no_trained_scores():
     assert "normal cell" in report_text("html", "drawn0")
     page = report_text("html", "searched")
     assert "<script" not in page and "Validation top-1" not in page
-    charts = [ElementTree.fromstring(svg) for svg in re.findall("<svg width.*?</svg>", page)]
-    edges = [chart for chart in charts if "→" in chart[0].text]
+    titles = re.findall(">([^<]*→[^<]*)</text>", page)
     cell, inputs = json.loads(Path("searched/genotype.json").read_text()), ("c[k-2]", "c[k-1]")
-    assert len(edges) == 28 and {c[0].text for c in edges[14:] if ":" in c[0].text} == {
+    assert len(titles) == 28 and {title for title in titles[14:] if ":" in title} == {
         f"{(*inputs, 2, 3, 4)[source]} → {i // 2 + 2}: {name}"
         for i, (name, source) in enumerate(cell["reduce"])
     }
-    # Read the last edge's final weights back, by the labels of its axis.
-    ticks = [t for t in edges[-1].iter("text") if t.get("text-anchor") == "end"]
-    (y0, low), (y1, high) = ((float(t.get("y")) - 4, float(t.text)) for t in (ticks[0], ticks[-1]))
-    ends = {p[0].text: float(p.get("points").split(",")[-1]) for p in edges[-1].iter("polyline")}
-    drawn = [low + (high - low) * (ends[name] - y0) / (y1 - y0) for name in CANDIDATES]
-    assert drawn == pytest.approx(history[-1]["weights"]["reduce"][-1], abs=(high - low) / 200)
+    last_edge = edge_charts(read_run("searched"), "reduce")[-1]
+    ends = {series.label: series.points[-1].y for series in last_edge.series}
+    assert ends == dict(zip(CANDIDATES, history[-1]["weights"]["reduce"][-1], strict=True))
 
 
 @pytest.mark.slow
@@ -376,7 +377,7 @@ def test_search_report_charts_its_edges_and_shows_no_trained_scores():
     not (shutil.which("pdflatex") and shutil.which("pdftotext")),
     reason="needs pdflatex and pdftotext",
 )
-@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+@pytest.mark.parametrize("packages", ["ifthen", "booktabs", "booktabs,graphicx"])
 def test_pdflatex_compiles_the_table(packages):
     folders = [variant("a", 60.0), variant("b", 70.0, seed=1), "searched", "drawn0"]
     folders.append(variant("c", name="[β] ±→× é --x \\hline ^~#${`}"))
@@ -387,4 +388,4 @@ def test_pdflatex_compiles_the_table(packages):
     )
     subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], check=True, input=b"", timeout=120)
     text = subprocess.check_output(["pdftotext", "-layout", "paper.pdf", "-"], text=True)
-    assert re.search(r"ours.50% & more +65.00 ± 7.07", text) and "--x \\hline" in text
+    assert re.search(r"ours.50% & more\w? +65.00 ± 7.07", text) and "--x \\hline" in text

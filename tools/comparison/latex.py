@@ -25,7 +25,9 @@ def _letters(index: int) -> str:
 
 
 def _as_sentence(note: str) -> str:
-    return f"{note[0].upper()}{note[1:].removesuffix('.')}."
+    is_setting = "=" in note.partition(" ")[0]  # As in "epochs=50", which must keep its spelling.
+    start = note[0] if is_setting else note[0].upper()
+    return f"{start}{note[1:].removesuffix('.')}."
 
 
 @dataclass
