@@ -1,7 +1,7 @@
 """Fixtures for the tests of `hvdarts study`."""
 
 import os
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 from unittest import mock
@@ -10,11 +10,31 @@ import pytest
 
 from hvdarts import cli
 from hvdarts.runtime.exits import mark_files_changed
-from hvdarts.tools.study import launching
+from hvdarts.tools.figures import style
+from hvdarts.tools.study import figures, launching
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def drawing(monkeypatch):
+    """Leave figures empty, which saves seconds, except inside `with drawing():`."""
+    real_render, is_on = style.render, []
+
+    def render(draw, *formats):
+        return real_render(draw, *formats) if is_on else [b"<svg/>" for _ in formats]
+
+    @contextmanager
+    def switched_on():
+        is_on.append(True)
+        yield
+        is_on.clear()
+
+    monkeypatch.setattr(style, "render", render)
+    monkeypatch.setattr(figures, "render", render)
+    return switched_on
+
+
+@pytest.fixture
+def launched(monkeypatch, drawing):
     """Run the study's jobs in this process, and return a list of the started runs' folders."""
     folders = []
 

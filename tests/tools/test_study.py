@@ -75,12 +75,16 @@ def table(folder="study"):
     return list(csv.DictReader(Path(folder, "table.csv").read_text().splitlines()))
 
 
-def test_study_writes_its_tables_and_later_runs_only_new_jobs(photos, launched, capsys):
+def test_study_writes_its_tables_and_later_runs_only_new_jobs(photos, launched, drawing, capsys):
     Path("study.toml").write_text(TOP.format(photos) + ROWS)
     assert command.main([*FLAGS, "--job", "2"]) == 0
     assert launched == ["Random/search-0", "Random/train-0-0"]
     assert "3 of its trainings are not in this table" in Path("study/table.tex").read_text()
-    assert command.main(FLAGS) == 0 and len(launched) == 8
+    assert not Path("study/figures").exists()
+    with drawing():
+        assert command.main(FLAGS) == 0 and len(launched) == 8
+    assert "Test top-1 (%)" in Path("study/figures/scores.svg").read_text()
+    assert "Ours &amp; $(co)" in Path("study/figures/curve-train-val_top1.svg").read_text()
     ours, control = table()
     assert (ours["name"], ours["method"], ours["searches"]) == ("Ours & $(co)", "pc-darts", "2")
     assert float(ours["search_hours"]) > 0 == float(control["search_hours"])
@@ -159,7 +163,8 @@ def test_failed_job_is_named_and_the_other_jobs_still_run(photos, launched, caps
     failed, given = table()
     assert (failed["name"], failed["seeds"], failed["test_top1"]) == ("Bad", "0", "")
     assert failed["notes"].startswith("failed: Its search failed") and given["test_top1"]
-    assert "Bad: failed: Its search failed" in Path("study/table.tex").read_text()
+    latex = Path("study/table.tex").read_text()
+    assert re.search(r"(?s)Bad(\\textsuperscript\{.\}).*\1\\,Failed: Its search failed", latex)
 
 
 def test_dry_run_adds_up_the_estimates_and_writes_nothing(photos, launched, capsys):
