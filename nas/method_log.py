@@ -25,14 +25,26 @@ def _as_number(name: str, value: Any) -> float:
 class MethodLog:
     """The metrics that a search method has logged in the current epoch.
 
-    Calls that only score the supernet are taken out of `totals` again, so that validating more
+    Calls that only score the supernet are taken out of the sums again, so that validating more
     often changes no mean. A metric that only such calls log is reported by its latest value.
     """
 
     def __init__(self) -> None:
-        self.totals: Totals = {}  # Checkpoints store these.
-        self.latest: dict[str, float] = {}
+        self._totals: Totals = {}
+        self._latest: dict[str, float] = {}
         self._is_open = False
+
+    def state_dict(self) -> Totals:
+        return dict(self._totals)
+
+    def load_state_dict(self, totals: Totals) -> None:
+        self._totals = dict(totals)
+
+    def start_epoch(self) -> None:
+        self._totals = {}
+
+    def start_validation(self) -> None:
+        self._latest = {}
 
     @contextmanager
     def open_if(self, is_allowed: bool) -> Iterator[None]:
@@ -52,13 +64,15 @@ class MethodLog:
         for name, value in values.items():
             if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
                 raise ValueError(f"self.log takes names of 1 to {MAX_NAME_LENGTH} characters")
-            self.latest[name] = number = _as_number(name, value)
-            total, count = self.totals.get(name, (0.0, 0))
-            self.totals[name] = total + number, count + 1
-        if len(self.totals) > MAX_METRICS:
+            self._latest[name] = number = _as_number(name, value)
+            total, count = self._totals.get(name, (0.0, 0))
+            self._totals[name] = total + number, count + 1
+        if len(self._totals) > MAX_METRICS:
             raise ValueError(f"self.log takes at most {MAX_METRICS} different names")
 
     def metrics(self) -> dict[str, float | None]:
         """Return each metric's mean over the epoch so far, or None where that is not finite."""
-        means = self.latest | {name: total / count for name, (total, count) in self.totals.items()}
+        means = self._latest | {
+            name: total / count for name, (total, count) in self._totals.items()
+        }
         return {name: means[name] if math.isfinite(means[name]) else None for name in sorted(means)}

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar, overload
 
 from hvdarts.utils.assignments import Scalar, from_assignments, to_assignments
 from hvdarts.utils.errors import UsageError, suggestion
@@ -30,9 +30,19 @@ class Setting(Generic[T]):
                 f"not {type(self.default).__name__}"
             )
 
-    def __get__(self, method: object, owner: type | None = None) -> T:
-        """Return the default. A search hides it behind an attribute of the method's object."""
-        return self.default
+    @overload
+    def __get__(self, method: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, method: object, owner: type) -> T: ...
+    def __get__(self, method: object, owner: type) -> Self | T:
+        """Return the default, unless a search has put the chosen value into the method's object.
+
+        Read from the class, a setting is not a number, so that no code can ignore --set unnoticed.
+        """
+        return self if method is None else self.default
+
+    def __bool__(self) -> bool:
+        raise TypeError("read a Setting from the method's object, as self.NAME, not from its class")
 
 
 def declared_settings(method_class: type) -> dict[str, Setting[Any]]:
@@ -43,6 +53,8 @@ def declared_settings(method_class: type) -> dict[str, Setting[Any]]:
 
 
 def _parse(name: str, text: str, setting: Setting[Any]) -> Scalar:
+    if isinstance(setting.default, float) and text.lower() in ("inf", "+inf", "-inf"):
+        return float(text)
     try:
         return parse_scalar(text, type(setting.default), f"The setting {name}")
     except UsageError as error:

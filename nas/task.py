@@ -126,17 +126,15 @@ class SearchTask(Task):
         the call, so that a resumed run can call `work` again.
         """
         snapshot = self.architecture.clone_state_dict()
-        layer_settings, logged = (
-            self.hooks.layer_settings.state_dict(),
-            self.hooks.log.totals.copy(),
-        )
+        layer_settings = self.hooks.layer_settings.state_dict()
+        logged = self.hooks.log.state_dict()
         with suppress(ScoringInterrupted):
             result = work()
             if result is not None:
                 return result
         self.architecture.load_state_dict(snapshot)
         self.hooks.layer_settings.load_state_dict(layer_settings)
-        self.hooks.log.totals = logged
+        self.hooks.log.load_state_dict(logged)
         return None
 
     def _run_callback(self, hook: str, *scoring: Any) -> bool:
@@ -172,7 +170,7 @@ class SearchTask(Task):
         self._advance_to_epoch(epoch)
         work = partial(self._run_callback, "before_epoch", ledger, after_round)
         if self.begun < epoch:
-            self.hooks.log.totals.clear()
+            self.hooks.log.start_epoch()
             if self._run_or_roll_back(work):
                 self.begun = epoch
         return self.begun == epoch
@@ -280,6 +278,7 @@ class SearchTask(Task):
         """
 
         def work() -> MetricsRow | None:
+            self.hooks.log.start_validation()
             validated_mixing = self._validation_mixing()
             if ends_epoch:
                 self._run_callback("after_epoch", ledger, after_round)
@@ -288,7 +287,6 @@ class SearchTask(Task):
 
         def fields(has_same_mixing: bool) -> MetricsRow | None:
             new_val_fields = {}
-            self.hooks.log.latest.clear()
             if self.method.sparse and not self.world.broadcast(has_same_mixing):
                 # `after_epoch` has picked other candidates, so the row needs their validation.
                 new_score = self.evaluate(ledger, after_round)
@@ -355,7 +353,7 @@ class SearchTask(Task):
         )
         self.architecture.load_state_dict(state)
         self.hooks.layer_settings.load_state_dict(task_state.get("layers", {}))
-        self.hooks.log.totals = dict(task_state.get("log", {}))
+        self.hooks.log.load_state_dict(task_state.get("log", {}))
         if task_state.get("optimizer") and self.architect.adam:
             self.architect.adam.load_state_dict(task_state["optimizer"])
 
@@ -376,7 +374,7 @@ class SearchTask(Task):
             **{name: getattr(self, name) for name in ("stage", "epoch", "step", "begun")},
         }
         if self.hooks.file:
-            task_state["log"] = self.hooks.log.totals.copy()
+            task_state["log"] = self.hooks.log.state_dict()
             task_state["layers"] = self.hooks.layer_settings.state_dict()
             with synchronised_errors(self.world):
                 self.hooks.refuse_lost_state()

@@ -120,10 +120,10 @@ class Architecture(nn.Module):
     def state_restorer(self) -> Callable[[], None]:
         """Snapshot the method's tensors and metrics, and return a function that restores them."""
         pairs = [(tensor, tensor.clone()) for tensor in self.buffers()]
-        totals = self.hooks.log.totals.copy()
+        logged = self.hooks.log.state_dict()
 
         def restore() -> None:
-            self.hooks.log.totals = totals.copy()
+            self.hooks.log.load_state_dict(logged)
             for tensor, snapshot in pairs:
                 tensor.copy_(snapshot)
 

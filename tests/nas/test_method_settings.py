@@ -27,11 +27,14 @@ LOGGING = """weight = Setting(0.1, "Strength of the penalty")
 offset = Setting(0)
 def mixing(self, alpha, draws, progress):
     self.log(scoring=progress.purpose == "score")
+    progress.purpose == "score" and self.log(validated=1)
     return alpha.softmax(-1)
 def penalty(self, alpha, progress):
     entropy = -(alpha.softmax(-1) * alpha.log_softmax(-1)).sum(-1).mean()
     self.log(entropy=entropy, step=progress.step + self.offset, broken=float("nan"))
     return self.weight * entropy
+def weights(self, alpha, progress):
+    return alpha.softmax(-1)
 def scores(self, alpha, progress):
     self.log(last_step=progress.step)
     return alpha
@@ -65,7 +68,7 @@ def test_logged_metrics_are_epoch_means_that_survive_a_stop_and_settings_are_fix
     assert_same_search("run", "unbroken")
     first, second = (row["method"] for row in read_jsonl("run"))  # An epoch has three steps.
     assert (first["step"], second["step"], second["last_step"]) == (102, 105, 6)
-    assert first["scoring"] == 0 and first["broken"] is None
+    assert (first["scoring"], first["validated"]) == (0, 1) and first["broken"] is None
     assert first["entropy"] == pytest.approx(math.log(3), abs=0.01)
     events = [e for f in Path("run").glob("events.*") for e in LegacyEventFileLoader(str(f)).Load()]
     values = [(e.step, v.simple_value) for e in events for v in e.summary.value if "d/st" in v.tag]
@@ -102,6 +105,10 @@ def test_settings_are_inherited_and_have_the_types_of_their_defaults():
     assert list(map(type, values.values())) == [float, int, bool, str]
 
 
+def test_a_float_setting_may_be_infinite():
+    assert setting_values(Typed, complete_settings(Typed, ("rate=inf",), ""))["rate"] == math.inf
+
+
 @given(st.floats(-1e30, 1e30), st.integers(-(10**15), 10**15), st.booleans(), st.text('a ,="é1'))
 def test_a_table_of_settings_keeps_its_exact_values(rate, count, hard, label):
     table = {"rate": rate, "count": count, "hard": hard, "label": label}
@@ -134,6 +141,7 @@ def test_bad_value_is_refused(words, expected):
     ("body", "expected"),
     [
         ("weights = Setting(1)", "already uses the name weights"),
+        ("a = Setting(1)\ndef penalty(self, *_):\n    return 2 * Mine.a", "'int' and 'Setting'"),
         ("sizes = Setting([1])", "must be a bool, int, float or str"),
         ("a = Setting(1)\ndef __init__(self, *_):\n    self.a = 2", "only --set may change"),
         ("def __init__(self, *_):\n    self.log(a=1)", "while the method was being built"),
