@@ -227,11 +227,13 @@ def test_study_replaces_only_its_own_figures(launched, capsys):
     row = '[rows.%s]\nsearch = { recipe = "random", space = "nb201" }'
     write_study(top, row % "A")
     assert command.main(FLAGS) == 0
-    Path("study/figures/mine.pdf").write_text("mine")
-    write_study(top, row % "B")
+    Path("study/figures/cell-mine.pdf").write_text("mine")
+    kept = Path(shutil.copy("study/figures/scores.svg", "study/figures/sweep-kept.svg"))
+    write_study(top, row % '"β-é"')
     assert command.main(FLAGS) == 0
     names = sorted(path.name for path in Path("study/figures").glob("[!.]*.pdf"))
-    assert names == ["cell-B-seed-0.pdf", "mine.pdf", "scores.pdf", "size.pdf"]
+    assert names == ["cell-beta-e-seed-0.pdf", "cell-mine.pdf", "scores.pdf", "size.pdf"]
+    assert kept.exists() and launched == ["A/search-0"]
     Path("study/figures/size.svg").write_text("edited")
     assert "figures/size.svg exists" in error_message_of(capsys, command.main, *FLAGS)
     assert command.main([*FLAGS, "--overwrite"]) == 0
@@ -249,6 +251,9 @@ def test_cell_that_a_users_table_lacks_is_named_and_its_search_is_kept(launched,
     Path("mine.csv").write_text(f"cell,accuracy\n{LARGEST},90\n{cell},80\n")
     assert command.main(FLAGS) == 0 and launched == ["A/search-0"]
     assert [table()[0][key] for key in ("benchmark_top1", "vs_random")] == ["80.0", "-5.0"]
+    shutil.copy("mine.csv", "study/table.csv")
+    write_study('benchmark = "study/table.csv"', "seeds = 1", row)
+    assert "is an input" in error_message_of(capsys, command.main, *FLAGS, "--overwrite")
 
 
 def test_budget_in_a_benchmark_limits_the_benchmarks_network(photos, launched):

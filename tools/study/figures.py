@@ -1,8 +1,10 @@
 """Writes a study's figures for a paper, each as PDF and SVG, into the folder `figures`."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +15,10 @@ from hvdarts.tools.comparison.score_charts import MAX_LINES, NamedChart, in_part
 from hvdarts.tools.figures.cells import draw_cells
 from hvdarts.tools.figures.charts import draw_chart
 from hvdarts.tools.figures.style import Drawing, render
-from hvdarts.utils.files import reporting_write_errors
+from hvdarts.utils.files import reporting_write_errors, write_atomically
 
 FOLDER, FORMATS = "figures", ("pdf", "svg")
-# The stems that a study may write. The user can keep files with other names in the folder.
-_OUR_STEMS = re.compile(r"(scores|size)(-\d+)?|(sweep|curve|cell)(-.*)?")
+_LIST_FILE = ".written"  # Lists the figures that the study wrote. Any other file is the user's.
 # The report has further curves, which a paper rarely needs.
 _PAPER_CURVES = re.compile(r"method-.*|.*-(benchmark_top1|val_top1)|train-train_loss|search-skips")
 _MAX_STEM_LENGTH = 150
@@ -27,14 +28,23 @@ def _figure_file(path: Path, overwrite: bool) -> OutputFile:
     return OutputFile(path, "figure", "--save", overwrite)
 
 
-def _existing_figures(study_folder: Path) -> list[Path]:
-    files = (path for suffix in FORMATS for path in (study_folder / FOLDER).glob(f"*.{suffix}"))
-    return sorted(path for path in files if _OUR_STEMS.fullmatch(path.stem))
+def _written_figures(folder: Path) -> set[Path]:
+    """Return the files that the study has written in `folder`, and has not deleted."""
+    with suppress(OSError):
+        names = (folder / _LIST_FILE).read_text("utf-8", "replace").split()
+        return {folder / Path(name).name for name in names}
+    return set()
+
+
+def _record_figures(folder: Path, paths: set[Path]) -> None:
+    with reporting_write_errors(folder / _LIST_FILE):
+        write_atomically(folder / _LIST_FILE, "".join(f"{path.name}\n" for path in sorted(paths)))
 
 
 def require_figures(study_folder: Path, overwrite: bool) -> None:
-    """Raise a UsageError if writing the figures could replace a file of the user's."""
-    for path in [study_folder / FOLDER / "scores.pdf", *_existing_figures(study_folder)]:
+    """Raise a UsageError if figures cannot be written, or if the user has edited one of them."""
+    folder = study_folder / FOLDER
+    for path in sorted({folder / "scores.pdf", *_written_figures(folder)}):
         _figure_file(path, overwrite).check()
 
 
@@ -55,9 +65,17 @@ def _cell_drawings(row: ReportRow) -> Iterator[tuple[str, Drawing]]:
         yield f"cell-{title}", partial(draw_cells, title, cells)
 
 
+def _in_ascii(character: str) -> str:
+    """Return an ASCII character as it is, a letter such as β by its name, and any other as ""."""
+    if character.isascii():
+        return character
+    return unicodedata.name(character, "x").split()[-1].lower() if character.isalnum() else ""
+
+
 def _file_stem(name: str) -> str:
     """Return `name` without spaces, dots and the other signs that LaTeX cannot take in a path."""
-    spelt_out = name.replace(".", "_").replace("=-", "-minus")
+    decomposed = unicodedata.normalize("NFKD", name)  # This separates letters from their accents.
+    spelt_out = "".join(map(_in_ascii, decomposed)).replace(".", "_").replace("=-", "-minus")
     return "-".join(re.findall(r"\w+", spelt_out, re.ASCII))[:_MAX_STEM_LENGTH]
 
 
@@ -78,14 +96,18 @@ def figure_drawings(rows: list[ReportRow]) -> dict[str, Drawing]:
 
 def write_figures(study_folder: Path, rows: list[ReportRow], overwrite: bool) -> int:
     """Write the figures of `rows`, delete outdated ones, and return the number written."""
-    require_figures(study_folder, overwrite)
-    drawings = figure_drawings(rows)
+    folder, drawings = study_folder / FOLDER, figure_drawings(rows)
+    paths = {folder / f"{stem}.{suffix}" for stem in drawings for suffix in FORMATS}
+    for path in sorted(paths):
+        _figure_file(path, overwrite).check()
+    earlier = _written_figures(folder)
+    _record_figures(folder, earlier | paths)  # The study may be killed before it ends.
     for stem, drawing in drawings.items():
         for suffix, content in zip(FORMATS, render(drawing, *FORMATS), strict=True):
-            with _figure_file(study_folder / FOLDER / f"{stem}.{suffix}", overwrite).open() as file:
+            with _figure_file(folder / f"{stem}.{suffix}", overwrite).open() as file:
                 file.write(content)
-    for path in _existing_figures(study_folder):
-        if path.stem not in drawings:
-            with reporting_write_errors(path):
-                _figure_file(path, overwrite).delete_if_unchanged()
+    for path in earlier - paths:
+        with reporting_write_errors(path):
+            _figure_file(path, overwrite).delete_if_unchanged()
+    _record_figures(folder, paths)
     return len(drawings)

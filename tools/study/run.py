@@ -32,7 +32,8 @@ def _select_jobs(plan: StudyPlan, number: int | None) -> list[StudyJob]:
     The list is empty if the job has been removed from the study file.
     """
     if number is not None and number > len(plan.numbered):
-        raise UsageError(f"--job {number} does not exist. Choose from 1 to {len(plan.numbered)}.")
+        fix = f"Choose from 1 to {len(plan.numbered)}" if plan.numbered else "Leave it out"
+        raise UsageError(f"--job {number} does not exist. {fix}.")
     return [job for job in plan.jobs if number in (None, job.number)]
 
 
@@ -48,7 +49,7 @@ def _check_files(plan: StudyPlan, overwrite: bool) -> None:
     folder = plan.folder
     check_numbers_file(folder, overwrite)
     if not _has_old_tables(plan):
-        require_outputs(folder, overwrite)
+        require_outputs(plan, overwrite)
     if overwrite:
         return
     require_study_log(folder / STUDY_LOG_FILE, folder / STUDY_LOCK_FILE, folder / NUMBERS_FILE)

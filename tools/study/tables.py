@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from hvdarts.runfolder.output_file import OutputFile
 from hvdarts.runtime.exits import USER_ERRORS
@@ -20,18 +19,22 @@ from hvdarts.tools.study.plan import StudyPlan
 PAGE, LATEX, CSV = RESULT_FILES = ("report.html", "table.tex", "table.csv")
 
 
-def _result_file(path: Path, overwrite: bool) -> OutputFile:
-    return OutputFile(path, "report", "--save", overwrite)
+def _result_files(plan: StudyPlan, overwrite: bool) -> dict[str, OutputFile]:
+    inputs = [plan.benchmark.name] if plan.benchmark else []
+    return {
+        name: OutputFile(plan.folder / name, "report", "--save", overwrite, inputs)
+        for name in RESULT_FILES
+    }
 
 
-def require_outputs(folder: Path, overwrite: bool = False) -> None:
-    """Raise a UsageError unless the tables and the figures can be written in `folder`.
+def require_outputs(plan: StudyPlan, overwrite: bool = False) -> None:
+    """Raise a UsageError unless the tables and the figures of a study can be written.
 
     Without `overwrite`, an existing file is replaced only if hvdarts wrote it and it is unchanged.
     """
-    for name in RESULT_FILES:
-        _result_file(folder / name, overwrite).check()
-    require_figures(folder, overwrite)
+    for file in _result_files(plan, overwrite).values():
+        file.check()
+    require_figures(plan.folder, overwrite)
 
 
 def _paper_columns(full: ReportTable) -> str:
@@ -101,8 +104,8 @@ def read_results(plan: StudyPlan) -> list[ReportRow]:
     return with_benchmark(rows, plan.benchmark)
 
 
-def _write_tables(folder: Path, rows: list[ReportRow], latency: bool, overwrite: bool) -> str:
-    """Write the three result files in `folder`, and return a summary table for the terminal."""
+def _write_tables(plan: StudyPlan, rows: list[ReportRow], latency: bool, overwrite: bool) -> str:
+    """Write the three result files, and return a summary table for the terminal."""
     full = make_table(rows, latency=latency)
     short = make_table(rows, _paper_columns(full))
     missing = sum(len(row.pending) for row in rows)
@@ -113,10 +116,11 @@ def _write_tables(folder: Path, rows: list[ReportRow], latency: bool, overwrite:
     for_csv = make_table(rows, for_csv=True, latency=latency)
     for_paper = replace(short, columns=[c for c in short.columns if c.name != "method"])
     texts = {PAGE: to_html(full, short), LATEX: to_latex(for_paper), CSV: to_csv(for_csv)}
-    for name in RESULT_FILES:
-        _result_file(folder / name, overwrite).check()
+    files = _result_files(plan, overwrite)
+    for file in files.values():
+        file.check()
     for name, text in texts.items():
-        _result_file(folder / name, overwrite).write(text)
+        files[name].write(text)
     return to_text(short)
 
 
@@ -137,10 +141,10 @@ def write_results(plan: StudyPlan, overwrite: bool = False) -> str | None:
     if not ("failed" in pending or any(row.runs or row.given_cell for row in rows)):
         return None
     # The scores are written first, because timing is refused on a busy machine.
-    table, files = _write_tables(plan.folder, rows, False, overwrite), ", ".join(RESULT_FILES)
+    table, files = _write_tables(plan, rows, False, overwrite), ", ".join(RESULT_FILES)
     if "unfinished" in pending:  # A figure could not say so, and running jobs would spoil timings.
         return f"{table}\nWrote {files} in {plan.folder}. The figures wait for the remaining jobs."
     count = write_figures(plan.folder, rows, overwrite)
     if _wants_latency(plan):
-        table = _write_tables(plan.folder, rows, True, overwrite)
+        table = _write_tables(plan, rows, True, overwrite)
     return f"{table}\nWrote {files} and {count:,} figures in {plan.folder}."
