@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import signal
 import statistics
@@ -277,6 +278,9 @@ def test_rows_that_differ_only_in_training_share_their_searches(photos, launched
     for name in ("search-0", "train-0-0"):
         shutil.rmtree(Path("study", first, name))
     search_here(*job.search.arguments, "--max-steps", 1)
+    Path("study", second, "search-0").mkdir(parents=True)
+    Path("study", second, "search-0/output.txt").write_text("The launcher failed.")
+    Path("study", second, ".job-0.lock").touch()
     launched.clear()
     assert command.main([*FLAGS, "--job", "2"]) == 0 == command.main(FLAGS)
     assert launched == [f"{first}/search-0", f"{second}/train-0-0", f"{first}/train-0-0"]
@@ -288,6 +292,16 @@ def test_rows_that_differ_only_in_training_share_their_searches(photos, launched
     write_study(top, row % [1])  # Only a row that the file no longer lists has the search.
     assert command.main(FLAGS) == 0 and launched == [f"{third}/train-0-0"]
     assert table()[0]["name"] == "A (train.weight_decay=1)"
+
+
+def test_dry_run_counts_a_shared_search_once_and_rows_that_compare_speed_share_none(
+    launched, capsys
+):
+    top = 'benchmark = "nb201-cifar10"\nseeds = 1\n[search]\nrecipe = "random"\nspace = "nb201"'
+    rows = "[rows.A]\nsearch = {}\n[rows.B]\nsearch = {}\n[rows.C]\nsearch = {}"
+    write_study(top, rows, "sweep = { num_workers = [0, 1] }")
+    assert command.main([*FLAGS, "--dry-run"]) == 0
+    assert re.findall(r"(\S+) is copied", capsys.readouterr().out) == ["B/search-0"]
 
 
 def test_benchmark_can_be_added_and_removed_without_repeating_a_run(photos, launched):

@@ -3,7 +3,7 @@
 import shlex
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hvdarts.runfolder.log import Log
@@ -107,12 +107,10 @@ def _describe_total(estimates: list[RoundedEstimate | None]) -> str:
     return f"{text}, not counting {unknown:,} run(s) with no estimate." if unknown else f"{text}."
 
 
-def _is_copied(plan: StudyPlan, job: StudyJob, listed: set[Path]) -> bool:
-    """Return whether another row runs the job's search. If not, add the search to `listed`."""
-    identity, source = plan.shared_searches.lock_path(job), plan.search_to_share(job)
-    is_copied = identity in listed or (source is not None and plan.is_done(job, source))
-    listed.add(identity)
-    return is_copied
+def _has_finished_source(plan: StudyPlan, job: StudyJob) -> bool:
+    """Return whether another row has already finished the job's search."""
+    source = plan.search_to_share(job)
+    return source is not None and plan.is_done(job, source)
 
 
 def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], workers: int) -> None:
@@ -122,19 +120,25 @@ def dry_run_study(plan: StudyPlan, jobs: list[StudyJob], launcher: list[str], wo
     process predicts each run's cost on `workers` ranks.
     """
     log, estimates = Log(has_file=False), []
-    listed_searches = set[Path]()
+    listed_searches = set[str]()
     estimator = _Estimator(plan, launcher, workers, log)
     for job in sorted(jobs, key=lambda job: job.number):
         remaining = plan.remaining_runs(job)
         title = f"{plan.title(job)}, {job.row.name}"
         log.info(title if remaining else f"{title}: done")
         for run in remaining:
-            if run is job.search and _is_copied(plan, job, listed_searches):
-                log.info(f"  {run} is copied from a row that has the same search.")
-                continue
-            estimate = estimator.estimate(job, run)
+            estimate, action = (
+                estimator.estimate(job, run),
+                shlex.join(build_command(run, launcher)),
+            )
+            if run is job.search:
+                key = plan.shared_searches.key(job)
+                if key in listed_searches or _has_finished_source(plan, job):
+                    estimate = replace(estimate, seconds=0) if estimate else None
+                    action = f"{run} is copied from a row that has the same search"
+                listed_searches.add(key)
             estimates.append(estimate)
-            log.info(f"  {estimate or 'unknown'}: {shlex.join(build_command(run, launcher))}")
+            log.info(f"  {estimate or 'unknown'}: {action}")
     log.info(
         f"Dry run; nothing was written. {len(estimates):,} run(s) are left. "
         f"{_describe_total(estimates)}"

@@ -118,8 +118,12 @@ class StudyPlan:
 
     def search_to_share(self, job: StudyJob) -> StudyRun | None:
         """Return another row's run of the job's search, a finished one if possible, or None."""
-        begun = self.shared_searches.begun_elsewhere(job)
-        return next((run for run in begun if self.is_done(job, run)), begun[0] if begun else None)
+        unfinished = None
+        for run in self.shared_searches.begun_elsewhere(job):
+            if self.is_done(job, run):
+                return run
+            unfinished = unfinished or run
+        return unfinished
 
 
 def _rows_with_old_defaults(rows: list[StudyRow], folder: Path) -> set[str]:

@@ -129,6 +129,7 @@ class JobRunner:
         with self._search_lock(job, f"{title}, {search}"):
             if self.plan.is_done(job, search):  # Another row's job has finished it meanwhile.
                 return True
+            self._wait_for(search, f"{title}, {search}")
             search.forget_failure()
             source = self.plan.search_to_share(job)
             if source is None:
