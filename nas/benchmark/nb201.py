@@ -60,7 +60,7 @@ def read_nb201(name: str) -> Benchmark:
         accuracies,
         f"validation accuracy on {dataset.title} after 200 epochs, from NAS-Bench-201 (Dong and "
         "Yang 2020)",
-        "validation",
+        "val. top-1",
         OPERATIONS,
         partial(_count_parameters, dataset.classes),
         {

@@ -30,7 +30,7 @@ class Benchmark:
     name: str  # As the user gave it.
     accuracies: dict[Cells, float]  # By `canonical` cell.
     description: str  # What the accuracies are, and whose.
-    split: str = ""  # "validation", or "" if the table does not say.
+    metric: str = "top-1"  # For headings. It names the split, if that is known.
     # If not empty, the table has every cell that these operations form.
     operations: tuple[str, ...] = ()
     # Counts the parameters of the network in which a cell was trained, if that network is known.
@@ -84,7 +84,7 @@ class Benchmark:
         unknown = [name for name in space.candidates if name not in self.operations]
         if self.operations and unknown:
             raise UsageError(
-                f"The benchmark {self.name} has no cells with {join_first(unknown)}. Choose the "
+                f"The benchmark {self.name} has no cells with {join_first(map(repr, unknown))}. Choose the "
                 f"candidates from: {', '.join(self.operations)}."
             )
         most_nodes = max(len(cells.normal.nodes) for cells in self.accuracies)

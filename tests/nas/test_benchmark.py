@@ -179,7 +179,7 @@ def test_search_prints_its_cells_accuracy_and_never_sees_the_table(photos, capsy
         (["--nodes", 1], "holds NAS-Bench-201 cells, but this search finds DARTS cells"),
         (
             ["--recipe", "random", "--space", "nb201", "--candidates", "noise"],
-            "no cells with noise",
+            "no cells with 'noise'",
         ),
         (["--recipe", "random", "--benchmark", "nb201-cifar"], "Did you mean nb201-cifar10?"),
     ],

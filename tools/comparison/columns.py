@@ -97,6 +97,7 @@ def _score_column(source: str, metric: str) -> ReportColumn:
     name, title = f"{source.lower()}_{metric}", f"{source} {METRIC_TITLES[metric]}"
     is_balanced = metric == "balanced_top1"
     short_title = f"{source} balanced" if is_balanced else ""
+    plain_top1 = f"{source.lower()}_top1"
     optional = source in ("Test", "Supernet") or is_balanced
     return ReportColumn(
         name,
@@ -106,9 +107,7 @@ def _score_column(source: str, metric: str) -> ReportColumn:
         optional=optional,
         short_title=short_title,
         csv_order=1 if optional else 0,
-        duplicate_of=f"{source.lower()}_top1"
-        if is_balanced
-        else "",  # As when the classes are even.
+        duplicate_of=plain_top1 if is_balanced else "",  # As when the classes are even.
     )
 
 
@@ -251,7 +250,6 @@ def _benchmark_columns(benchmark: Benchmark | None) -> list[ReportColumn]:
     """Return the columns of the accuracies that were looked up, or [] without a benchmark."""
     if not benchmark:
         return []
-    is_validation = benchmark.split == "validation"
 
     def percentile(row: ReportRow) -> Statistic:
         return _summary(list(map(benchmark.percentile, row.benchmark_scores)), 1, has_spread=False)
@@ -259,13 +257,13 @@ def _benchmark_columns(benchmark: Benchmark | None) -> list[ReportColumn]:
     return [
         ReportColumn(
             "benchmark_top1",
-            "Benchmark val. top-1" if is_validation else "Benchmark top-1",
+            f"Benchmark {benchmark.metric}",
             lambda row: _summary(row.benchmark_scores),
             accuracy="Benchmark",
             csv_order=5,
             explanation=f"{benchmark.description}. The mean of all {len(benchmark.accuracies):,} "
             f"cells is {benchmark.mean:.2f}.",
-            short_title="Val. top-1" if is_validation else "Top-1",
+            short_title=benchmark.metric.capitalize(),
         ),
         ReportColumn(
             PERCENTILE,

@@ -26,7 +26,7 @@ def in_parts(items: Sequence[T], size: int) -> list[list[T]]:
 
 
 def benchmark_label(benchmark: Benchmark) -> str:
-    return f"Benchmark {'val. ' if benchmark.split == 'validation' else ''}top-1 (%)"
+    return f"Benchmark {benchmark.metric} (%)"
 
 
 def benchmark_reference(benchmark: Benchmark) -> tuple[str, float]:
@@ -48,7 +48,7 @@ class _ScoredRow:
 
 
 @dataclass(frozen=True)
-class _Comparable:
+class _ComparableRows:
     """Rows whose scores are on the same images, or come from the same benchmark."""
 
     y_label: str
@@ -60,7 +60,7 @@ class _Comparable:
         return benchmark_reference(self.benchmark) if self.benchmark else None
 
 
-def _comparable_groups(rows: list[ReportRow]) -> list[_Comparable]:
+def _comparable_groups(rows: list[ReportRow]) -> list[_ComparableRows]:
     """Group the rows that have scores. Test scores are used for the rows that have them."""
     benchmark = rows[0].benchmark
     if benchmark:
@@ -69,28 +69,30 @@ def _comparable_groups(rows: list[ReportRow]) -> list[_Comparable]:
             for style, row in enumerate(rows)
             if row.benchmark_scores
         ]
-        return [_Comparable(benchmark_label(benchmark), looked_up, benchmark)] if looked_up else []
+        return (
+            [_ComparableRows(benchmark_label(benchmark), looked_up, benchmark)] if looked_up else []
+        )
     image_sets = representatives(row.test_set or row.validation_set for row in rows)
-    groups: dict[object, _Comparable] = {}
+    groups: dict[object, _ComparableRows] = {}
     for style, row in enumerate(rows):
         images, tested = row.test_set or row.validation_set, row.test_set is not None
         if images and row.is_scored_training:
             label = "Test top-1 (%)" if tested else "Best validation top-1 (%)"
             scored = _ScoredRow(row, row_label(row, rows), style, independent_scores(row, tested))
-            groups.setdefault((image_sets[images], tested), _Comparable(label, [])).rows.append(
+            groups.setdefault((image_sets[images], tested), _ComparableRows(label, [])).rows.append(
                 scored
             )
     return list(groups.values())
 
 
-def _rankings(group: _Comparable) -> Iterator[NamedChart]:
+def _rankings(group: _ComparableRows) -> Iterator[NamedChart]:
     for rows in in_parts(group.rows, MAX_RANKED_ROWS):
         series = [Series("", row.style, [row.point(index)]) for index, row in enumerate(rows)]
         labels = [row.label for row in rows]
         yield "scores", Chart("ranking", "", group.y_label, series, "", labels, group.reference)
 
 
-def _sweep_charts(group: _Comparable, sweep: str, key: str) -> Iterator[NamedChart]:
+def _sweep_charts(group: _ComparableRows, sweep: str, key: str) -> Iterator[NamedChart]:
     """Yield charts of the score against `key`, with a line for each value of the other keys."""
     lines: dict[str, dict[Scalar, _ScoredRow]] = {}
     for scored in group.rows:
@@ -125,7 +127,7 @@ def _best_cells_by_size(benchmark: Benchmark) -> Series | None:
     return Series("Median to best cell", 0, points)
 
 
-def _size_charts(group: _Comparable) -> Iterator[NamedChart]:
+def _size_charts(group: _ComparableRows) -> Iterator[NamedChart]:
     sized = ((row, parameters_in_millions(row.row).mean) for row in group.rows)
     series = [
         Series(row.label, row.style, [row.point(size)._replace(samples=())])

@@ -9,6 +9,7 @@ from hvdarts.nas.benchmark.table import Benchmark
 from hvdarts.tools.comparison.results import NoScore
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyJob, StudyRun, has_begun, plan_jobs
+from hvdarts.tools.study.method_settings import refuse_unused_settings
 from hvdarts.tools.study.migration import settings_of_begun_runs, with_old_defaults
 from hvdarts.tools.study.numbering import JobKey, number_jobs
 from hvdarts.tools.study.options import StudyOptions
@@ -20,11 +21,9 @@ from hvdarts.tools.study.record import (
     compared_settings,
     read_record,
 )
-from hvdarts.tools.study.rows import StudyFile, StudyRow, read_study
+from hvdarts.tools.study.rows import StudyRow, read_study
 from hvdarts.tools.study.scores import ScoreChecker
 from hvdarts.tools.study.shared_searches import SharedSearches
-from hvdarts.utils.assignments import from_assignments
-from hvdarts.utils.errors import suggestion
 
 
 @dataclass(frozen=True)
@@ -161,18 +160,6 @@ def _check_row(
     return checked, record
 
 
-def _refuse_unused_settings(study: StudyFile, rows: list[StudyRow], errors: StudyErrors) -> None:
-    """Record an error for each name in the shared `set` that no row's method has."""
-    assignments = (text for row in rows for text in row.settings.get("search", {}).get("set", ()))
-    known = from_assignments(assignments)
-    for name in study.shared_method_settings:
-        if name not in known:
-            errors.add(
-                f"set.{name} is a setting of no row's method. Their settings are: "
-                f"{', '.join(known) or 'none'}.{suggestion(name, known)}"
-            )
-
-
 def make_plan(file: Path, folder: Path, ranks: int | None, options: StudyOptions) -> StudyPlan:
     """Read and check a study's TOML file, and return the searches and trainings to run.
 
@@ -205,7 +192,7 @@ def make_plan(file: Path, folder: Path, ranks: int | None, options: StudyOptions
             with errors.collecting(row.location):
                 check_record(folder / row.folder, record, checked.idle_settings, options.overwrite)
     rows = [checked.row for checked in checked_rows.values()]
-    _refuse_unused_settings(study, rows, errors)
+    refuse_unused_settings(study, rows, errors)
     errors.raise_if_any()
     jobs, shared = plan_jobs(rows, folder, numbered), SharedSearches(folder, rows, records)
     return StudyPlan(

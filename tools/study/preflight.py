@@ -24,7 +24,6 @@ from hvdarts.nas.benchmark.table import Benchmark
 from hvdarts.nas.final_network import SIZE_OPTIONS, build_budget, recipe_for_small_images
 from hvdarts.nas.method import Method
 from hvdarts.nas.method_loading import find_method_class
-from hvdarts.nas.method_settings import complete_settings, declared_settings
 from hvdarts.nas.methods import RANDOM_METHOD, TRAINING_FREE_METHODS
 from hvdarts.nas.options import ResolvedSearch, SearchOptions, options_ignored_by
 from hvdarts.nas.random_search import RandomSearch
@@ -37,14 +36,14 @@ from hvdarts.runtime.shared_data import dataset_traits, open_shared_dataset
 from hvdarts.runtime.watchdog import Watchdog
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.jobs import StudyRun, settings_for_seed
-from hvdarts.tools.study.keys import COMMANDS, option_of
+from hvdarts.tools.study.keys import COMMANDS
+from hvdarts.tools.study.method_settings import settings_of_row
 from hvdarts.tools.study.record import RowRecord
 from hvdarts.tools.study.rows import StudyRow
 from hvdarts.training.data import require_valid_global_batch
 from hvdarts.training.start.baseline_options import names_baseline
 from hvdarts.training.start.resolve_run import resolve_run
 from hvdarts.training.start.task_setup import TaskSetup
-from hvdarts.utils.assignments import from_assignments, to_assignments
 from hvdarts.utils.errors import UsageError
 from hvdarts.utils.option_rules import Trait
 from hvdarts.utils.options import OptionParser, options_with
@@ -201,7 +200,7 @@ class Preflight:
             for k, v in settings.items()
             if k != "set" and (k not in unused or k in row.local_settings["search"])
         }
-        assignments = _method_settings(row, method, stated.method_file or stated.method)
+        assignments = settings_of_row(row, method, stated.method_file or stated.method)
         if assignments:
             applicable["set"] = assignments
         return applicable, cast(
@@ -210,7 +209,7 @@ class Preflight:
 
     def _check_looked_up_row(self, row: StudyRow, benchmark: Benchmark) -> CheckedRow:
         """Check a row of a study that looks its cells up in `benchmark`, and trains nothing."""
-        if row.looked_up_arch is not None:
+        if "search" not in row.settings:
             cells = None
             with self.errors.collecting(row.location):
                 cells = resolve_arch(row.looked_up_arch).cells if row.looked_up_arch else None
@@ -281,24 +280,6 @@ class Preflight:
                     runs["train"], inputs_after_search=_only(facts, *_DATA_INPUTS)
                 )
         return CheckedRow(replace(row, settings=settings), runs, placeholder, training)
-
-
-def _method_settings(row: StudyRow, method: type[Method], name: str) -> tuple[str, ...]:
-    """Return the value of each setting of a row's method, which is called `name`.
-
-    A setting at the top of the file applies only to the methods that have it.
-    """
-    declared = declared_settings(method)
-    local = from_assignments(row.local_settings["search"].get("set", ()))
-    for key in row.point.values if row.point else ():
-        if key in declared and any(option_of(command, key) for command in COMMANDS):
-            raise UsageError(
-                f"the swept key {key} is both a flag and a setting of {name}. Write set.{key} for "
-                f"the setting, or put search. or train. before it for the flag."
-            )
-    given = from_assignments(row.settings["search"].get("set", ()))
-    applicable = {key: text for key, text in given.items() if key in declared or key in local}
-    return complete_settings(method, to_assignments(applicable), name)
 
 
 def _idle_settings(row: StudyRow, old_record: RowRecord | None) -> frozenset[str]:

@@ -90,7 +90,10 @@ def _read_section(
     accepted = list(COMMANDS) if has_search else ["train"]
     written = {key: value for key, value in table.items() if key != "sweep"}
     unswept = read_settings(written, f"{location}.", accepted, errors)
-    commands = accepted if trains else accepted[:1]
+    commands = ["search"] if has_search and not trains else accepted
+    is_looked_up = not (trains or has_search)
+    if is_looked_up and any(key not in ("arch", "train.arch") for key, _ in flat_sweep(sweep)):
+        errors.add(f"{location} is only looked up, so its sweep can change nothing but arch.")
     rows = []
     for combination in expand_sweep(sweep, f"{location}.sweep", commands, errors):
         local = merge_settings(unswept, combination.settings)
@@ -99,7 +102,6 @@ def _read_section(
             _check_network(location, has_search, local["train"], merged["train"])
         if has_search:
             merged["train"].pop("arch", None)
-        is_looked_up = not (trains or has_search)
         rows.append(
             StudyRow(
                 combination.name(name),
@@ -108,7 +110,7 @@ def _read_section(
                 {} if is_looked_up else {command: merged[command] for command in commands},
                 local,
                 SweepPoint(name, combination.values) if combination.values else None,
-                merged["train"].get("arch", "") if is_looked_up else None,
+                merged["train"].get("arch") if is_looked_up else None,
             )
         )
     return rows

@@ -80,7 +80,7 @@ def _target_of(key: str, location: str, commands: list[str]) -> tuple[str, str]:
     """
     prefix, _, name = key.rpartition(".")
     prefix = "set" if prefix == "search.set" else prefix
-    takers = [command for command in COMMANDS if option_of(command, name)]
+    accepting = [command for command in COMMANDS if option_of(command, name)]
     if prefix not in ("", "set", *COMMANDS):
         raise UsageError(f"{location} must start with search., train. or set., or have no dot.")
     is_study_key = name in ("set", "benchmark", "baseline") or option_of("repeats", name)
@@ -89,13 +89,13 @@ def _target_of(key: str, location: str, commands: list[str]) -> tuple[str, str]:
             name, "Sweep a flag of search.py or train.py, or a method's setting."
         )
         raise UsageError(f"{location} cannot be swept. {advice}")
-    running = [command for command in takers if command in commands]
+    running = [command for command in accepting if command in commands]
     if not prefix and len(running) > 1:
         raise UsageError(
             f"{location} is a flag of both search.py and train.py. Write search.{name} or "
             f"train.{name}, or set.{name} for a setting of the method."
         )
-    target = prefix or next(iter(running or takers), "set" if "search" in commands else "train")
+    target = prefix or next(iter(running or accepting), "set" if "search" in commands else "train")
     if ("search" if target == "set" else target) not in commands:
         missing = "training, as its cells are looked up" if target == "train" else "search"
         raise UsageError(f"{location} has no effect, because the row has no {missing}. Remove it.")
