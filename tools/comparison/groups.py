@@ -73,17 +73,17 @@ class ReportRow:
     def folders(self) -> str:
         return ", ".join([run.folder for run in self.shown] or self.pending)
 
-    @property
+    @cached_property
     def is_scored_training(self) -> bool:
         """Whether the row has accuracies of trained networks."""
         return any(run.trained and run.scores and run.scores.best for run in self.runs)
 
-    @property
+    @cached_property
     def validation_set(self) -> ImageSet | None:
         sets = filter(None, (scores.validation_set for scores in self.scores))
         return max(sets, key=lambda images: images.whole_content, default=None)
 
-    @property
+    @cached_property
     def test_set(self) -> ImageSet | None:
         """The images of the row's test scores, or None unless every scored run has a test score."""
         sets = [scores.test_set for scores in self.scores]

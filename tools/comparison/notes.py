@@ -10,12 +10,12 @@ from hvdarts.tools.comparison.control import difference_from_control
 from hvdarts.tools.comparison.groups import (
     ReportRow,
     by_search,
-    differing_settings,
     reason_not_to_average,
     row_label,
     same_name_rows,
 )
-from hvdarts.tools.comparison.results import NoScoreKind, all_match
+from hvdarts.tools.comparison.peers import peers_of
+from hvdarts.tools.comparison.results import NoScoreKind
 from hvdarts.tools.comparison.runs import RunSummary
 from hvdarts.utils.errors import join_first
 from hvdarts.utils.options import flag_name, format_value
@@ -108,24 +108,19 @@ def _test_notes(row: ReportRow, rows: list[ReportRow]) -> list[str]:
 def _data_notes(row: ReportRow, rows: list[ReportRow]) -> list[str]:
     """Return warnings if `row` was trained or validated on other images than others in `rows`."""
     run, provenance = row.shown[0], row.shown[0].provenance
-    peers = _peers(row, rows)
-    differing = {key for peer in peers for key in provenance.differences(peer.shown[0].provenance)}
+    peers = peers_of(row, rows)
+    differing = {key for peer in peers.by_inputs for key in provenance.differences(peer.provenance)}
     short_hash = provenance.facts().get("data" if "data" in differing else "pixels", "")[:7]
     notes = []
     if differing & {"data", "pixels"}:
         notes.append(f"the rows differ in their data: {provenance.data.summary} {short_hash}")
-    elif row.validation_set and not all_match(*(peer.validation_set for peer in peers)):
+    elif row.validation_set and not peers.share_validation_images:
         notes.append(f"the rows may differ in their validation images: {row.validation_set}")
     if "shrunk" in differing and provenance.data.shrunk != "no":
         verb = "searched" if run.is_search else "trained"
         notes.append(f"{verb} on a pack shrunk {provenance.data.shrunk}")
     damaged = row.scores[0].last.get("val_damaged") if row.scores else 0
     return [*notes, f"{damaged:,} damaged validation image(s) left out"] if damaged else notes
-
-
-def _peers(row: ReportRow, rows: list[ReportRow]) -> list[ReportRow]:
-    """Return those of `rows` that hold the same kind of run as `row`, such as searches."""
-    return [other for other in rows if other.runs and other.shown[0].kind == row.shown[0].kind]
 
 
 def _budget_notes(run: RunSummary) -> list[str]:
@@ -184,19 +179,19 @@ def setting_notes(row: ReportRow, rows: list[ReportRow]) -> list[str]:
     """Return a note on the settings that set one of a table's `rows` apart, such as "epochs=50"."""
     if not row.runs:
         return []
-    run, peers = row.shown[0], [peer.shown[0] for peer in _peers(row, rows)]
-    keys = {key for peer in peers for key in differing_settings(run, peer)} - {"recipe", "set"}
+    run, peers = row.shown[0], peers_of(row, rows)
+    keys = peers.varying_options - {"recipe", "set"}
     method_settings = (
         f"{name}={value}"
         for name, value in run.method_settings.items()
-        if any(peer.method_settings.get(name, value) != value for peer in peers)
+        if name in peers.varying_method_settings
     )
     varying = (
         f"{flag_name(key)[2:]}={format_value(value)}"
         for key, value in run.settings.items()
         if key in keys
     )
-    recorded = [peer.provenance for peer in peers if peer.experiment and run.experiment]
+    recorded = [peer.provenance for peer in peers.by_inputs if peer.experiment and run.experiment]
     code = {key for peer in recorded for key in run.provenance.differences(peer)} & _CODE
     facts = (f"{key}={run.provenance.facts()[key]}" for key in sorted(code))
     return _unique([", ".join([*method_settings, *varying, *facts])])
