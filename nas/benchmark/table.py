@@ -84,8 +84,8 @@ class Benchmark:
         unknown = [name for name in space.candidates if name not in self.operations]
         if self.operations and unknown:
             raise UsageError(
-                f"The benchmark {self.name} has no cells with {join_first(map(repr, unknown))}. Choose the "
-                f"candidates from: {', '.join(self.operations)}."
+                f"The benchmark {self.name} has no cells with {join_first(map(repr, unknown))}. "
+                f"Choose the candidates from: {', '.join(self.operations)}."
             )
         most_nodes = max(len(cells.normal.nodes) for cells in self.accuracies)
         if most_nodes != space.nodes:

@@ -242,10 +242,8 @@ def test_study_replaces_only_its_own_figures(launched, capsys):
 
 def test_cell_that_a_users_table_lacks_is_named_and_its_search_is_kept(launched, capsys):
     Path("mine.csv").write_text(f"cell,accuracy\n{LARGEST},90\n")
-    write_study(
-        'benchmark = "mine.csv"\nseeds = 1',
-        '[rows.A]\nsearch = { recipe = "random", space = "nb201" }',
-    )
+    row = '[rows.A]\nsearch = { recipe = "random", space = "nb201" }'
+    write_study('benchmark = "mine.csv"', "seeds = 1", row)
     message = error_message_of(capsys, command.main, *FLAGS, code=1)
     cell = found_cell("A/search-0").text()
     assert f"lacks the cell {cell}" in message

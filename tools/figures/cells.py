@@ -126,8 +126,8 @@ def draw_cells(name: str, cells: Cells, figure: "Figure", scale: float | None = 
     axes.add_collection(PatchCollection(boxes, match_original=True, zorder=2), autolim=False)
     # Dots tell a branch from a crossing, also in grey.
     branches = [line for line in layout.lines if not line.is_dashed]
-    dots = zip(*(line.points[2] for line in branches), strict=True)
-    axes.scatter(*dots, s=5 * factor**2, c=[line.colour for line in branches], linewidths=0)
+    xs, ys = zip(*(line.points[2] for line in branches), strict=True)
+    axes.scatter(xs, ys, s=5 * factor**2, c=[line.colour for line in branches], linewidths=0)
     write = partial(axes.text, fontsize=FONT * factor, va="center_baseline")
     for box in layout.boxes:
         write(box.left + box.width / 2, box.middle, printable(box.label), ha="center")
