@@ -119,7 +119,7 @@ def assert_usable_as_a_library(files, photos):
     assert run(["env/bin/hvdarts", "--version"]).strip() == f"hvdarts {VERSION}"
     run([PYTHON, "program.py", FIXTURES / "format-1/run/model_best.pth.tar", photos])
     assert status("search")["step"] == 1
-    not_shipped = ("tests/", "benchmarks/", "hvdarts.py", "setup.py")
+    not_shipped = ("tests/", "benchmarks/", "examples/", "hvdarts.py", "setup.py")
     shipped = [file for file in files if file.endswith(".py") and not file.startswith(not_shipped)]
     assert set(Path("modules.txt").read_text().split()) == set(map(module_name, shipped))
 

@@ -29,7 +29,7 @@ SEARCH_METRICS = {
     "val_top1": "Supernet's top-1 (%)",
     "train_loss": "Supernet's training loss",
     "cell_top1": "Cell's top-1 in the supernet (%)",
-    "gap_top1": "Supernet minus cell (points)",
+    "gap_top1": "Gap: supernet minus cell (points)",
     "skips": "Skip connections, normal cell",
     "entropy_normal": "Entropy, normal cell (nats)",
     "entropy_reduce": "Entropy, reduction cell (nats)",

@@ -139,7 +139,9 @@ def _draw(axes: "Axes", chart: Chart) -> _LegendEntries:
         label, value = chart.reference
         entries[label] = draw_line(value, color=_GREY, linewidth=0.7, dashes=(7, 2), zorder=1)
     for epoch in chart.stage_ends:
-        axes.axvline(epoch, color=_GREY, linewidth=0.6, dashes=(2, 2))
+        entries["A new stage begins"] = axes.axvline(
+            epoch, color=_GREY, linewidth=0.6, dashes=(2, 2)
+        )
     _label_axes(axes, chart)
     axes.set_axisbelow(True)
     if chart.title:
