@@ -269,7 +269,7 @@ def test_latency_is_of_the_runs_own_weights_and_is_refused_if_it_does_not_repeat
 def test_cells_of_one_name_share_a_row_only_if_sampled_with_the_same_settings(capsys):
     both, other = table("control0", "control1", "control2")
     assert (both["run"], both["cell"], both["seeds"]) == ("control0, control1", "2 cells", "2")
-    assert "2 different cells, from the recipe random with seeds 0, 1" in both["notes"]
+    assert "2 different cells, found by random with seeds 0, 1" in both["notes"]
     assert "not averaged with other runs of this name (they differ in arch)" in other["notes"]
     sizes = [checkpoint(f"control{seed}")["cost"]["parameters"] / 1e6 for seed in (0, 1)]
     assert float(both["parameters_m"]) == pytest.approx(statistics.mean(sizes), abs=1e-6)

@@ -94,6 +94,14 @@ def test_sweep_makes_a_row_for_each_combination_and_routes_each_key():
     assert rows[-1].settings == {"search": search, "train": {"epochs": 2}}
 
 
+def test_baseline_may_spell_a_swept_number_as_the_sweep_does():
+    write_study(
+        'baseline = "A (a=0.0, b=1e-3)"\n[rows.A]\nsearch = {}', "sweep.a = [0.0]\nsweep.b = [1e-3]"
+    )
+    study = read_study(Path("study.toml"), StudyErrors("study.toml"))
+    assert study.options.baseline == study.rows[0].name == "A (a=0, b=0.001)"
+
+
 def test_row_without_a_search_sweeps_its_network_and_unprefixed_options():
     rows = rows_of('[rows.A]\nsweep = { arch = ["DARTS_V1", "timm/x"], epochs = [1] }')
     assert [row.settings for row in rows] == [

@@ -299,7 +299,7 @@ def _difference_column(rows: list[ReportRow], benchmark: Benchmark | None) -> Re
     else:
         explanation = (
             "top-1 minus the mean of all cells. The 95% interval follows from how much the mean "
-            "of as many random cells varies."
+            "of as many random cells varies, and cannot pass the best cell."
         )
     name = "baseline" if baseline else "random"
     return ReportColumn(

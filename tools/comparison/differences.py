@@ -54,7 +54,7 @@ def score_difference(
     caveats = {
         f"too few seeds to compare with {name}: an interval needs {needed}": too_few,
         f"no interval against {name}, since all seeds have the same score": is_constant,
-        f"{counts} seeds cannot tell it from {name}": covers_zero,
+        f"not significantly different from {name} (n = {counts})": covers_zero,
         **caveats,
     }
     applying = tuple(text for text in caveats if caveats[text])
@@ -86,9 +86,10 @@ def difference_from_all_cells(row: ReportRow, benchmark: Benchmark) -> ControlDi
     low, high = _range_of_random_means(benchmark, count)
     worst, best = (accuracy - benchmark.mean for accuracy in benchmark.extremes)
     interval = max(mean - high, worst), min(mean - low, best)
+    is_by_chance = low - 0.005 <= mean <= high + 0.005  # The range is of rounded accuracies.
     scopes = {run.scope for run in row.shown} - {None, _whole_nb201_scope()}
     caveats = {
-        f"{count} seed(s) cannot tell it from random cells": low - 0.005 <= mean <= high + 0.005,
+        f"not significantly different from random cells (n = {count})": is_by_chance,
         "its search could find only some of the table's cells": benchmark.operations and scopes,
     }
     applying = tuple(text for text in caveats if caveats[text])

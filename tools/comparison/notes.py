@@ -6,6 +6,7 @@ from typing import get_args
 
 from hvdarts.models.budget import budget_excesses
 from hvdarts.models.provenance import HELD_OUT
+from hvdarts.nas.results import COLLAPSED
 from hvdarts.tools.comparison.control import difference_from_control
 from hvdarts.tools.comparison.groups import (
     ReportRow,
@@ -71,7 +72,7 @@ def _grouping_notes(row: ReportRow, rows: list[ReportRow]) -> list[str]:
     elif run.kind == "training" and len(cells) > 1 and row.scores:
         seeds = sorted({member.cell_origin["seed"] for member in row.shown})
         notes.append(
-            f"the mean of {len(row.scores)} runs of {len(cells)} different cells, from the recipe "
+            f"the mean of {len(row.scores)} runs of {len(cells)} different cells, found by "
             f"{run.cell_origin['recipe']} with seeds {', '.join(map(str, seeds))}"
         )
     others = [member for other in same_name_rows(row, rows) for member in other.shown]
@@ -129,16 +130,24 @@ def _budget_notes(run: RunSummary) -> list[str]:
     return budget_excesses(run.cell_origin, run.trained.network, run.trained.cost)
 
 
+def _search_warnings(run: RunSummary) -> list[str]:
+    """Return the warnings that a run has stored about its cell, in words that suit a paper."""
+    collapsed = "the cell collapsed to mostly parameter-free operations"
+    return [collapsed if text == COLLAPSED else text for text in run.warnings]
+
+
 def _cell_notes(row: ReportRow) -> list[str]:
     """Return the warnings about the cells of all the runs in `row`, such as a collapsed search."""
     runs, is_training = row.shown, row.shown[0].kind == "training"
     if len(by_search(runs) if is_training else runs) == 1:
-        warnings = (f"this cell may be unreliable: {text}" for r in runs for text in r.warnings)
+        warnings = (
+            f"this cell may be unreliable: {text}" for r in runs for text in _search_warnings(r)
+        )
         return _unique([*warnings, *(text for run in runs for text in _budget_notes(run))])
     # The cells came from several searches, so each warning names the searches that it concerns.
     seeds: dict[str, set[int]] = {}
     for run in runs:
-        for warning in (*run.warnings, *_budget_notes(run)):
+        for warning in (*_search_warnings(run), *_budget_notes(run)):
             seed = run.cell_origin["seed"] if is_training else run.options.seed
             seeds.setdefault(warning, set()).add(seed)
     return [

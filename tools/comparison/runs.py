@@ -261,7 +261,7 @@ def _read_without_checkpoint(folder: Path) -> RunSummary:
     if not (config.is_file() and (has_cell or "state" in status)):
         raise UsageError(
             f"{folder} is not a run folder of hvdarts. Leave it out; if it is a study, give its "
-            f"runs as {folder}/*/train-*"
+            f"runs as {folder}/*/train-* or its searches as {folder}/*/search-*"
         )
     options_type = SearchOptions if "method" in load_toml(config) else TrainOptions
     try:

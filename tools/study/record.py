@@ -126,8 +126,9 @@ def check_record(
     if changes:
         only_training = "search" in current.settings and not _changes("search", stored, current)
         raise UsageError(
-            f"the row has changed since its runs began: {join_first(changes)}. Undo that, give it "
-            f"another name, or remove {row_folder / 'train-*' if only_training else row_folder}."
+            f"the row has changed since its runs began: {join_first(changes)}. Undo that, choose "
+            "another --save, give the row another name, or "
+            f"remove {row_folder / 'train-*' if only_training else row_folder}."
         )
     inputs = {
         command: stored.inputs[command] | hashes if command in begun else hashes

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from hvdarts.config.request import Overrides
@@ -20,12 +20,13 @@ from hvdarts.tools.study.keys import (
     require_table,
 )
 from hvdarts.tools.study.sweeps import count_combinations, expand_sweep, flat_sweep
-from hvdarts.utils.assignments import from_assignments
+from hvdarts.utils.assignments import from_assignments, scalar_text
 from hvdarts.utils.errors import UsageError, join_first, suggestion
 from hvdarts.utils.options import check_value
 from hvdarts.utils.toml_files import load_toml
 
 MAX_RUNS, MAX_ROWS_WITH_SWEEPS = 10_000, 1000
+_SWEPT_NUMBER = re.compile(r"(?<==)-?\d+(\.\d+)?(e[+-]?\d+)?(?=[,)])")  # In a row's name.
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,11 @@ def _refuse_too_many_rows(path: Path, sections: dict[str, Overrides]) -> None:
         raise UsageError(f"{path} has over {limit:,} rows. {fix} it into several studies.")
 
 
+def _shortest(number: re.Match[str]) -> str:
+    """Return a number as a row's name has it, so that baseline = "A (weight=0.0)" is found."""
+    return scalar_text(float(number[0]))
+
+
 def _check_names(rows: list[StudyRow], baseline: str | None, errors: StudyErrors) -> None:
     """Record an error if two rows cannot be told apart, or if `baseline` names no row."""
     names = Counter(row.name for row in rows)
@@ -168,6 +174,8 @@ def read_study(path: Path, errors: StudyErrors) -> StudyFile:
         for name, table in sections.items()
         for row in _read_section(name, table, shared, trains, errors)
     ]
+    if options.baseline is not None and options.baseline not in {row.name for row in rows}:
+        options = replace(options, baseline=_SWEPT_NUMBER.sub(_shortest, options.baseline))
     _check_names(rows, options.baseline, errors)
     if sum(row.options.seeds * row.options.retrain_seeds for row in rows) > MAX_RUNS:
         raise UsageError(f"{path} asks for over {MAX_RUNS:,} runs. Lower seeds or retrain_seeds.")

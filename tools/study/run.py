@@ -92,7 +92,10 @@ def run_study(file: Path, options: StudyOptions) -> int | None:
     if plan.benchmark:
         log.info(f"Cells are looked up in {plan.benchmark.name}, so none is trained.")
     elif not all(plan.is_tested(job, job.trainings[0]) for job in plan.jobs):
-        log.info("With no test split, the table has validation scores. val_from_train makes one.")
+        log.info(
+            "The table's scores are on the images that choose the best epoch. For an unbiased "
+            "test score, set val_from_train."
+        )
     with StopRequests(None, find_deadline(None, time.monotonic())) as stop:
         worker = JobRunner(plan, launcher, stop, log, options.overwrite)
         try:
