@@ -8,6 +8,7 @@ import signal
 import statistics
 import sys
 import time
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from scipy import stats
 from hvdarts.models.genotype.wiring import parse_nb201
 from hvdarts.nas.benchmark.loading import load_benchmark
 from hvdarts.tools import report
+from hvdarts.tools.comparison.control import difference_from_control
 from hvdarts.tools.study import command
 from hvdarts.tools.study.errors import StudyErrors
 from hvdarts.tools.study.figures import figure_drawings
@@ -210,6 +212,12 @@ def test_ablation_in_a_benchmark_trains_nothing_and_a_new_value_runs_only_itself
     }
     sweep = charts["sweep-Ours-weight"]
     assert sweep.categories == ["0", "5"] and list(sweep.series[0].points[1].samples) == scores
+    benchmark_rows = [replace(row, is_baseline=False) for row in read_results(study_plan())]
+    bar, gain = (
+        charts["scores"].series[0].points[0].bounds,
+        difference_from_control(benchmark_rows[0], benchmark_rows),
+    )
+    assert bar == pytest.approx([benchmark.mean + end for end in gain.interval])
     histories = [read_jsonl(f"study/Ours-weight=5/search-{seed}") for seed in (0, 1)]
     for epoch, rows in enumerate(zip(*histories, strict=True)):
         looked_up = [benchmark.accuracy(parse_nb201(row["genotype"])) for row in rows]

@@ -40,7 +40,7 @@ def _score_section(rows: list[ReportRow]) -> list[str]:
         return []
     return [
         "<h2>Scores</h2>",
-        "<p>Bars are 95% t-intervals of the mean, and small dots are single seeds.</p>",
+        "<p>Bars are 95% intervals of the mean, and small dots are single seeds.</p>",
         '<div class="charts">',
         *(to_svg(partial(draw_chart, chart)) for chart in charts),
         "</div>",

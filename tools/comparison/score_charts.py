@@ -9,6 +9,7 @@ from typing import TypeVar
 from hvdarts.nas.benchmark.table import Benchmark
 from hvdarts.tools.comparison.columns import parameters_in_millions
 from hvdarts.tools.comparison.control import independent_scores
+from hvdarts.tools.comparison.differences import difference_from_all_cells
 from hvdarts.tools.comparison.groups import ReportRow, row_label
 from hvdarts.tools.comparison.intervals import mean_interval
 from hvdarts.tools.comparison.results import representatives
@@ -41,10 +42,22 @@ class _ScoredRow:
     scores: list[float]  # Independent of each other.
 
     def point(self, x: float) -> Point:
-        """Return the row's mean score at `x`, with its 95% interval cut to 0 to 100."""
-        interval = mean_interval(self.scores)
-        bounds = (max(interval[0], 0), min(interval[1], 100)) if interval else None
+        """Return the row's mean score at `x`, with a 95% t-interval within the possible scores."""
+        interval, benchmark = mean_interval(self.scores), self.row.benchmark
+        lowest, highest = benchmark.extremes if benchmark else (0, 100)
+        bounds = (max(interval[0], lowest), min(interval[1], highest)) if interval else None
         return Point(x, statistics.fmean(self.scores), bounds, self.scores)
+
+    def point_against_random(self, x: float) -> Point:
+        """Return `point`, but with a benchmark's `vs_random` interval.
+
+        A chart that shows the mean of all cells then agrees with the table on which rows beat it.
+        """
+        point, benchmark = self.point(x), self.row.benchmark
+        interval = difference_from_all_cells(self.row, benchmark).interval if benchmark else None
+        if not (benchmark and interval):
+            return point
+        return point._replace(bounds=(benchmark.mean + interval[0], benchmark.mean + interval[1]))
 
 
 @dataclass(frozen=True)
@@ -87,7 +100,10 @@ def _comparable_groups(rows: list[ReportRow]) -> list[_ComparableRows]:
 
 def _rankings(group: _ComparableRows) -> Iterator[NamedChart]:
     for rows in in_parts(group.rows, MAX_RANKED_ROWS):
-        series = [Series("", row.style, [row.point(index)]) for index, row in enumerate(rows)]
+        series = [
+            Series("", row.style, [row.point_against_random(index)])
+            for index, row in enumerate(rows)
+        ]
         labels = [row.label for row in rows]
         yield "scores", Chart("ranking", "", group.y_label, series, "", labels, group.reference)
 
@@ -111,7 +127,7 @@ def _sweep_charts(group: _ComparableRows, sweep: str, key: str) -> Iterator[Name
     ]
     ticks = list(map(scalar_text, values))
     for part in in_parts(series, MAX_LINES):
-        chart = Chart("sweep", key, group.y_label, part, "", ticks, group.reference)
+        chart = Chart("sweep", key, group.y_label, part, categories=ticks)
         yield f"sweep-{sweep}-{key}", chart
 
 
@@ -130,7 +146,7 @@ def _best_cells_by_size(benchmark: Benchmark) -> Series | None:
 def _size_charts(group: _ComparableRows) -> Iterator[NamedChart]:
     sized = ((row, parameters_in_millions(row.row).mean) for row in group.rows)
     series = [
-        Series(row.label, row.style, [row.point(size)._replace(samples=())])
+        Series(row.label, row.style, [row.point_against_random(size)._replace(samples=())])
         for row, size in sized
         if size
     ]

@@ -50,8 +50,7 @@ class _Layout:
 
     @property
     def width(self) -> float:
-        rights = [box.left + box.width for box in self.boxes]
-        return max(*rights, *(len(text) * LETTER * 1.15 for _, text in self.headings)) + MARGIN
+        return max(box.left + box.width for box in self.boxes) + MARGIN
 
     def add_cell(self, title: str, wiring: Wiring) -> None:
         """Lay out one cell below the earlier ones."""
@@ -132,7 +131,8 @@ def draw_cells(name: str, cells: Cells, figure: "Figure", scale: float | None = 
     for box in layout.boxes:
         write(box.left + box.width / 2, box.middle, printable(box.label), ha="center")
     for y, heading in layout.headings:
-        write(MARGIN, y, heading, fontweight="bold")
+        room = (width - MARGIN) / (len(heading) * LETTER * 1.1)  # A long heading gets a small font.
+        write(MARGIN, y, heading, fontweight="bold", fontsize=FONT * factor * min(1, room))
 
 
 def cell_picture(name: str, cells: Cells) -> str:

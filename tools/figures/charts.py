@@ -61,7 +61,9 @@ class Chart:
 
 
 def _wrap(text: str, width: int) -> str:
-    return textwrap.fill(printable(text), width, max_lines=3, placeholder=" …")
+    """Break `text` into lines of about `width` characters. Only a very long word is split."""
+    longest = min(max(map(len, text.split()), default=0), width + 10)
+    return textwrap.fill(printable(text), max(width, longest), max_lines=4, placeholder=" …")
 
 
 def _draw_curve(axes: "Axes", series: Series) -> "Artist":
@@ -87,8 +89,8 @@ def _draw_points(axes: "Axes", chart: Chart, series: Series, shift: float) -> "A
             cap = "|" if is_turned else "_"
             plot([point.x] * 2, point.bounds, color=colour, linewidth=0.8, marker=cap, mew=0.8)
         if len(point.samples) > 1:
-            beside = point.x + (0.24 if is_turned else 0.05)
-            dots = {"marker": ".", "markersize": 2.5, "linestyle": "none", "color": _GREY}
+            beside = point.x + (0.24 if is_turned else 0.04)
+            dots = {"marker": ".", "markersize": 2.5, "linestyle": "none", "color": colour}
             plot([beside] * len(point.samples), point.samples, **dots)
     return plot([p.x for p in series.points], [p.y for p in series.points], **style)
 
@@ -123,7 +125,7 @@ def _draw(axes: "Axes", chart: Chart) -> _LegendEntries:
     entries: _LegendEntries = {}
     for index, series in enumerate(chart.series):
         # A sweep's lines stand side by side, so that their error bars do not hide each other.
-        offset = (index - (len(chart.series) - 1) / 2) * min(0.12, 0.6 / len(chart.series))
+        offset = (index - (len(chart.series) - 1) / 2) * min(0.16, 0.6 / len(chart.series))
         if chart.kind == "curve":
             line = _draw_curve(axes, series)
         else:
