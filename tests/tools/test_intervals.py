@@ -82,7 +82,10 @@ def test_row_shows_its_method_search_cost_deviations_and_difference_from_random(
         assert bounds == pytest.approx((mean - half, mean + half), abs=1e-5)
     assert [row["method"] for row in (first, second, third)] == ["pc-darts", "random", ""]
     assert (second["vs_random"], second["search_hours"], third["search_sd"]) == ("", "0.0", "")
-    assert "cannot tell" not in first["notes"] and "3 and 3 seeds cannot tell" in third["notes"]
+    assert (
+        "not significantly" not in first["notes"]
+        and "not significantly different from Random (n = 3 and 3)" in third["notes"]
+    )
     assert "too few seeds" in fourth["notes"] and fourth["vs_random_low"] == ""
     bounds = float(fourth["test_interval_low"]), float(fourth["test_interval_high"])
     assert bounds == pytest.approx((44.39, 97.48), abs=0.01) and first["test_interval_low"] == ""
