@@ -284,23 +284,32 @@ def test_any_study_file_gives_rows_or_a_usage_error(lines):
         assert rows and all("train" in row.settings for row in rows)
 
 
-@pytest.mark.slow
-def test_study_killed_at_random_moments_under_a_launcher_ends_with_the_same_scores(photos):
-    Path("study.toml").write_text(TOP.format(photos).replace("epochs = 1", "epochs = 6") + ROWS)
-    launcher = ["--launcher", f"{HOROVODRUN} --gloo -np 2"]
-    study = as_args(sys.executable, ROOT / "cli.py", "study", "study.toml", *launcher, "--save")
+def assert_kills_change_no_score(study, kills, delays):
+    """Run a study unbroken and again with kills, and assert that both end with the same table.
+
+    `study` is the command up to --save. Each kill comes after a random share of the unbroken
+    study's time, between the two `delays`.
+    """
     began, rng = time.monotonic(), random.Random(0)
     run([*study, "unbroken"])
     length = time.monotonic() - began
-    for kill in range(6):  # In turn: kill all processes, kill only the study, send SIGTERM.
+    for kill in range(kills):  # In turn: kill all processes, kill only the study, send SIGTERM.
         with running_process([*study, "study"]) as job:
-            time.sleep(rng.uniform(0.1, 0.25) * length)
+            time.sleep(rng.uniform(*delays) * length)
             if kill % 3 and job.poll() is None:
                 job.send_signal((signal.SIGKILL, signal.SIGTERM)[kill % 3 - 1])
                 assert job.wait(120) in (-signal.SIGKILL, -signal.SIGTERM, 75, 0)
     run([*study, "study"])
     timed = dict.fromkeys(("run", "device_hours", "search_hours"))
     assert [row | timed for row in table()] == [row | timed for row in table("unbroken")]
+
+
+@pytest.mark.slow
+def test_study_killed_at_random_moments_under_a_launcher_ends_with_the_same_scores(photos):
+    Path("study.toml").write_text(TOP.format(photos).replace("epochs = 1", "epochs = 6") + ROWS)
+    launcher = ["--launcher", f"{HOROVODRUN} --gloo -np 2"]
+    study = as_args(sys.executable, ROOT / "cli.py", "study", "study.toml", *launcher, "--save")
+    assert_kills_change_no_score(study, kills=6, delays=(0.1, 0.25))
 
 
 @pytest.mark.slow

@@ -1,13 +1,10 @@
 """Tests of a study's sweeps, shared searches, baseline and benchmark."""
 
 import json
-import random
 import re
 import shutil
-import signal
 import statistics
 import sys
-import time
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -37,10 +34,9 @@ from tests.support import (
     checkpoint,
     error_message_of,
     read_jsonl,
-    run,
     running_process,
 )
-from tests.tools.test_study import FLAGS, TOP, table
+from tests.tools.test_study import FLAGS, TOP, assert_kills_change_no_score, table
 
 METHOD = json.dumps(str(ROOT / "examples/low_entropy.py"))
 NB201_TOP = """benchmark = "nb201-cifar10"
@@ -340,18 +336,7 @@ def real_study(photos):
 
 @pytest.mark.slow
 def test_sweep_killed_at_random_moments_ends_with_the_same_table_and_figures(photos):
-    study, began, rng = real_study(photos), time.monotonic(), random.Random(0)
-    run([*study, "unbroken"])
-    length = time.monotonic() - began
-    for kill in range(9):  # In turn: kill all processes, kill only the study, send SIGTERM.
-        with running_process([*study, "study"]) as job:
-            time.sleep(rng.uniform(0.08, 0.2) * length)
-            if kill % 3 and job.poll() is None:
-                job.send_signal((signal.SIGKILL, signal.SIGTERM)[kill % 3 - 1])
-                assert job.wait(120) in (-signal.SIGKILL, -signal.SIGTERM, 75, 0)
-    run([*study, "study"])
-    timed = dict.fromkeys(("run", "device_hours", "search_hours"))
-    assert [row | timed for row in table()] == [row | timed for row in table("unbroken")]
+    assert_kills_change_no_score(real_study(photos), kills=9, delays=(0.08, 0.2))
     for name in ("sweep-Ours-weight.pdf", "curve-method-entropy.svg"):
         files = (Path(folder, "figures", name) for folder in ("study", "unbroken"))
         assert len({file.read_bytes() for file in files}) == 1
