@@ -66,13 +66,13 @@ def _read_clean_text(path: Path) -> str:
     return _JUNK.sub("", read_text(path, MAX_TABLE_BYTES))
 
 
-def _clean(cell: str) -> str:
+def clean_cell(cell: str) -> str:
     return cell.strip(" \t\n\xa0\ufeff\u200b\x1a")
 
 
 def numbered_lines(path: Path) -> list[tuple[int, str]]:
     """Return a text file's stripped lines with their numbers, skipping blank lines and comments."""
-    lines = enumerate(map(_clean, _read_clean_text(path).split("\n")), 1)
+    lines = enumerate(map(clean_cell, _read_clean_text(path).split("\n")), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("# ")]
 
 
@@ -111,7 +111,7 @@ class _TableFormat(NamedTuple):
 
 def _split_cells(line: str, delimiter: str) -> list[str]:
     reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-    return [_clean(cell) for cell in next(reader, [])]
+    return [clean_cell(cell) for cell in next(reader, [])]
 
 
 def _detect_one_hot(
@@ -224,7 +224,7 @@ def read_headings(path: Path) -> list[str]:
 
 def _json_cells(row: dict[str, object]) -> list[str]:
     texts = (str(value) if isinstance(value, str | int | float) else "" for value in row.values())
-    return [_clean(_JUNK.sub("", text)) for text in texts]
+    return [clean_cell(_JUNK.sub("", text)) for text in texts]
 
 
 def _json_rows(path: Path) -> Iterator[tuple[int, list[str], list[str]]]:
@@ -242,7 +242,7 @@ def _csv_rows(path: Path, text: str, table_format: _TableFormat) -> Iterator[tup
         stream.readline()
     reader = csv.reader(stream, delimiter=table_format.delimiter, skipinitialspace=True)
     try:
-        for row in ([_clean(cell) for cell in cells] for cells in reader):
+        for row in ([clean_cell(cell) for cell in cells] for cells in reader):
             is_empty_or_comment = not any(row) or row[0].startswith("# ")
             if not (is_empty_or_comment or row == table_format.header or _header_columns(row)):
                 yield skipped + reader.line_num, row
@@ -409,5 +409,5 @@ def read_labelled_list(path: Path) -> list[LabelEntry]:
                 path, line, f"{text[:60]!r} is not an image and a label, like a.jpg 7."
             )
         label = str(int(match[2])) if match[2].isdigit() else match[2]
-        entries.append(LabelEntry(line, _clean(match[1]).replace("\\", "/"), label))
+        entries.append(LabelEntry(line, clean_cell(match[1]).replace("\\", "/"), label))
     return entries

@@ -8,7 +8,13 @@ from pathlib import Path
 
 from hvdarts.models.baselines import torchvision_model_names
 from hvdarts.models.errors import ModelError, WarningText
-from hvdarts.models.genotype.catalog import canonical_name, cell_names, find_cell_name, named_cells
+from hvdarts.models.genotype.catalog import (
+    canonical_name,
+    cell_name,
+    cell_names,
+    find_cell_name,
+    named_cells,
+)
 from hvdarts.models.genotype.parsing.benchmarks import NUMBERS_PATTERN
 from hvdarts.models.genotype.parsing.forms import AUTODL_OPERATIONS
 from hvdarts.models.genotype.parsing.texts import find_cells
@@ -94,9 +100,9 @@ def _read_arch(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
     `text` may be a cell's name, a model's name, a genotype, a file or a run folder.
     """
     names = {name.lower(): name for name in cell_names()}
-    cell_name = text if text in cell_names() else names.get(text.strip().lower())
-    if cell_name:
-        return ResolvedArch(canonical_name(cell_name), named_cells(cell_name))
+    known = text if text in cell_names() else names.get(text.strip().lower())
+    if known:
+        return ResolvedArch(canonical_name(known), named_cells(known))
     file, _, pick = text.rpartition(":")
     if os.path.isfile(text):
         return _parse_arch(text, Path(text), None, user_operations)
@@ -158,9 +164,7 @@ def _from_folder(text: str, user_operations: tuple[str, ...]) -> ResolvedArch:
             f"--arch {text}: that run took its operations from {file}. Add --operations {file}, "
             "with its folder."
         )
-    return ResolvedArch(
-        find_cell_name(cells) or f"cell-{cells.short_hash()}", cells, provenance=provenance
-    )
+    return ResolvedArch(cell_name(cells), cells, provenance=provenance)
 
 
 def _parse_arch(

@@ -49,3 +49,8 @@ def find_cell_name(cells: Cells) -> str | None:
 def paper_of(name: str) -> Any:
     """Return the `Paper` (citation and reported results) for the genotype `name`, or None."""
     return genotypes.PAPERS.get(name)
+
+
+def cell_name(cells: Cells) -> str:
+    """Return a published cell's name, or else a name that is made from the cell's hash."""
+    return find_cell_name(cells) or f"cell-{cells.short_hash()}"

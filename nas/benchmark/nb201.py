@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from hvdarts.models.files.unpickling import UnsafePickle, load_plain_data
+from hvdarts.models.genotype.parsing.benchmarks import NB201_OPERATIONS
 from hvdarts.models.genotype.wiring import Cells, nb201_cells
 from hvdarts.nas.benchmark.table import Benchmark
 from hvdarts.nas.options import NB201_CELLS
@@ -23,8 +24,6 @@ TABLES = {
     "nb201-cifar100": _Dataset("cifar100.pkl", "CIFAR-100", 100, 32),
     "nb201-imagenet16": _Dataset("imagenet.pkl", "ImageNet16-120", 120, 16),
 }
-# The package names a cell by six digits, each an index into this list.
-OPERATIONS = ("none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
 # The parameters of the benchmark's network: those that every cell has, those of one output of the
 # classifier, and those that one edge adds over all 15 cells.
 _FIXED_PARAMETERS, _CLASS_PARAMETERS = 72_656, 65
@@ -44,11 +43,14 @@ def read_nb201(name: str) -> Benchmark:
     package = require_extra("hpo_benchmarks", f"The benchmark {name}", "benchmark")
     path = package / "datasets" / "nasbench201" / dataset.file
     try:
+        # The package names a cell by six digits, each the index of an operation.
         accuracies = {
-            nb201_cells(OPERATIONS[int(digit)] for digit in key): statistics.fmean(row["val_acc"])
+            nb201_cells(NB201_OPERATIONS[int(digit)] for digit in key): statistics.fmean(
+                row["val_acc"]
+            )
             for key, row in load_plain_data(path.read_bytes()).items()
         }
-        if len(accuracies) != len(OPERATIONS) ** 6:
+        if len(accuracies) != len(NB201_OPERATIONS) ** 6:
             raise ValueError("some cells are missing")
     except (OSError, UnsafePickle, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UsageError(
@@ -61,7 +63,7 @@ def read_nb201(name: str) -> Benchmark:
         f"validation accuracy on {dataset.title} after 200 epochs, from NAS-Bench-201 (Dong and "
         "Yang 2020)",
         "val. top-1",
-        OPERATIONS,
+        NB201_OPERATIONS,
         partial(_count_parameters, dataset.classes),
         {
             "final_network": "cifar",

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from hvdarts.loaders.labels.tables import MAX_HEADER_LINE, line_error
+from hvdarts.loaders.labels.tables import MAX_HEADER_LINE, clean_cell, line_error
 from hvdarts.models.errors import ModelError
 from hvdarts.models.genotype.parsing.forms import AUTODL_OPERATIONS
 from hvdarts.models.genotype.parsing.texts import find_cells
@@ -47,7 +47,7 @@ def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
         raise line_error(path, skipped, "two columns have the same name. Rename one.")
     reader = _read_csv(lines, delimiter=delimiter)
     try:
-        for row in ([text.strip(" \t\n\xa0\ufeff\u200b\x1a") for text in row] for row in reader):
+        for row in (list(map(clean_cell, row)) for row in reader):
             if not any(row) or row[0].startswith("#") or _headings(row) == header:
                 continue
             line = skipped + reader.line_num

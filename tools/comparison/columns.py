@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import get_args
 
+from hvdarts.models.genotype.catalog import cell_name
 from hvdarts.models.latency import LATENCY_CONDITIONS
 from hvdarts.nas.benchmark.table import Benchmark
 from hvdarts.tools.comparison.control import difference_from_control, find_baseline, top1_by_search
@@ -16,7 +17,7 @@ from hvdarts.tools.comparison.intervals import (
 )
 from hvdarts.tools.comparison.notes import row_warnings, setting_notes, val_origin
 from hvdarts.tools.comparison.results import NoScoreKind
-from hvdarts.tools.comparison.runs import RunSummary, cell_name
+from hvdarts.tools.comparison.runs import RunSummary
 from hvdarts.tools.comparison.values import IntervalEstimate, ReportColumn, Statistic
 
 Reader = Callable[[RunSummary], float | None]

@@ -4,11 +4,12 @@ from dataclasses import replace
 from functools import partial
 from html import escape
 
+from hvdarts.models.genotype.catalog import cell_name
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.tools.comparison.curves import curve_rows, metrics_of, run_curves
 from hvdarts.tools.comparison.edges import search_section
 from hvdarts.tools.comparison.groups import ReportRow
-from hvdarts.tools.comparison.runs import RunSummary, cell_name
+from hvdarts.tools.comparison.runs import RunSummary
 from hvdarts.tools.comparison.score_charts import score_charts
 from hvdarts.tools.comparison.table import ReportTable
 from hvdarts.tools.comparison.values import Statistic

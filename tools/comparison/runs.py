@@ -17,7 +17,7 @@ from hvdarts.exchange.rules import method_flags
 from hvdarts.models.errors import ModelError
 from hvdarts.models.exporting import require_onnx
 from hvdarts.models.files.loading import read_checkpoint
-from hvdarts.models.genotype.catalog import find_cell_name, paper_of
+from hvdarts.models.genotype.catalog import cell_name, paper_of
 from hvdarts.models.genotype.run_cell import GENOTYPE_FILE, read_run_cell
 from hvdarts.models.genotype.wiring import Cells
 from hvdarts.models.latency import UnrepeatableTiming, measure_latency
@@ -44,11 +44,6 @@ from hvdarts.utils.errors import UsageError, printable
 from hvdarts.utils.option_rules import Compare, Trait
 from hvdarts.utils.options import extract_options, options_with
 from hvdarts.utils.toml_files import load_toml
-
-
-def cell_name(cells: Cells) -> str:
-    """Return a published cell's name, or else a name that is made from the cell's hash."""
-    return find_cell_name(cells) or f"cell-{cells.short_hash()}"
 
 
 @dataclass(frozen=True)

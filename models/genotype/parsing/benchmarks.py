@@ -15,7 +15,7 @@ NUMBERS_PATTERN = re.compile(r"\s*+[0-9]{1,9}+(?:[ ,]{1,9}+[0-9]{1,9}+){0,5}\s*+
 NB301_PREFIX = "NetworkSelectorDatasetInfo:darts:"
 _NB301_RESULT_KEY = "optimized_hyperparamater_config"  # The benchmark's own spelling.
 _NB201_CELL_COUNT = 5**6
-_NB201_OPERATIONS = ("none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
+NB201_OPERATIONS = ("none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
 _NASLIB_OPERATIONS = ("skip_connect", "none", "nor_conv_3x3", "nor_conv_1x1", "avg_pool_3x3")
 # NASLib orders the edges by source. This is where it has each edge of the benchmark's string.
 _NASLIB_POSITIONS = (0, 1, 3, 2, 4, 5)
@@ -89,7 +89,7 @@ def refuse_numbered_cell(value: Any) -> None:
         )
     if _are_integers(value, 6) and all(0 <= number < 5 for number in value):
         naslib = nb201_cells(_NASLIB_OPERATIONS[value[i]] for i in _NASLIB_POSITIONS)
-        benchmark = nb201_cells(_NB201_OPERATIONS[number] for number in value)
+        benchmark = nb201_cells(NB201_OPERATIONS[number] for number in value)
         raise ModelError(
             "these six numbers seem to be a NAS-Bench-201 cell, but programs number its operations "
             "and edges differently. Give the cell's string, in quotes.\n"
